@@ -8,8 +8,6 @@ from support import ROOT, load
 
 def case(path):
     marks = [pytest.mark.both_versions] if path.parent.name == "founding" else []
-    if path.stem.startswith("pallas_"):
-        marks.append(pytest.mark.xfail(reason="Frit does not lower Pallas kernels", strict=True))
     return pytest.param(path, id=f"{path.parent.name}/{path.stem}", marks=marks)
 
 

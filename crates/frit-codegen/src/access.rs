@@ -3,13 +3,13 @@
 //! An op's *space* is what it iterates over: its result's dimensions followed by the ones that it reduces, or, for an
 //! update, the dimensions of the new data.
 
-use frit_ir::{Indexing, Op, OpKind, Value};
+use frit_ir::{Indexing, Op, OpKind, Place, Value};
 use frit_kernel::Atomic;
 use frit_types::{BinaryOp, Class, DType, Dims};
 use smallvec::{SmallVec, smallvec};
 
 use crate::graph::{Graph, simple_combiner};
-use crate::index::{Coords, Index, Indices};
+use crate::index::{Coords, Index, Indices, Range};
 
 /// Whoever follows an op's accesses, and so must give a meaning to indices that depend on data.
 pub trait Reader<'p> {
@@ -19,6 +19,9 @@ pub trait Reader<'p> {
 
     /// The integer at `at` in `value`, clamped to `0..=max`.
     fn start(&mut self, value: Value, at: &[Index], max: usize) -> Index;
+
+    /// The integer at `at` in `value`. Outside `range` it may instead be any other that lies beyond the same end.
+    fn offset(&mut self, value: Value, at: &[Index], range: Range) -> Index;
 }
 
 /// The sizes of the dimensions that an op reduces.
@@ -40,7 +43,7 @@ fn sorted(dims: &Dims) -> Dims {
 }
 
 /// The element of operand `k` that a point of the op's space reads. It is always in bounds: where the op would use
-/// padding or another operand instead, it is the nearest element. Not for the array that an update changes, nor for
+/// padding or another operand instead, it is some other element. Not for the array that an update changes, nor for
 /// the indices of a gather or scatter.
 pub fn operand<'p>(reader: &mut impl Reader<'p>, op: &Op, k: usize, at: &[Index]) -> Coords {
     let graph = reader.graph();
@@ -73,7 +76,7 @@ pub fn operand<'p>(reader: &mut impl Reader<'p>, op: &Op, k: usize, at: &[Index]
             coords
         }
         OpKind::Pad { .. } | OpKind::ReduceWindow { .. } => {
-            padded(indices, op, at).iter().zip(shape).map(|(dim, &size)| dim.nearest(indices, size)).collect()
+            padded(indices, op, at).iter().zip(shape).map(|(dim, &size)| dim.element(indices, size)).collect()
         }
         OpKind::Concatenate { dim } => {
             let before: usize = op.operands[..k].iter().map(|&value| graph.shape(value)[*dim]).sum();
@@ -93,6 +96,10 @@ pub fn operand<'p>(reader: &mut impl Reader<'p>, op: &Op, k: usize, at: &[Index]
                 coords[start.dim] = reader.indices().add(first, coords[start.dim]);
             }
             coords
+        }
+        OpKind::Load(place) if k == 0 => {
+            let coords = placed(reader, op, place, at);
+            coords.iter().zip(shape).map(|(&x, &size)| reader.indices().somewhere(x, size)).collect()
         }
         OpKind::Reduce { dims } => {
             let (mut kept, mut reduced) = (kept.iter(), reduced.iter());
@@ -140,6 +147,23 @@ fn reshape(indices: &mut Indices, at: &[Index], from: &[usize], to: &[usize]) ->
     coords
 }
 
+/// Where an element of a load or store falls in its array, which may be outside.
+pub fn placed<'p>(reader: &mut impl Reader<'p>, op: &Op, place: &Place, at: &[Index]) -> Coords {
+    let graph = reader.graph();
+    let coordinate = |(dim, &size): (usize, &usize)| {
+        let (index, step) = (op.operands[Place::INDICES + dim], place.steps[dim]);
+        let (own, count) = match step {
+            0 => (Index::ZERO, 1),
+            _ => (at[place.along[dim]], graph.shape(op.operands[2])[place.along[dim]]),
+        };
+        let reach = step * (count as i64 - 1);
+        let start =
+            reader.offset(index, &at[..graph.shape(index).len()], (-reach.max(0), size as i64 - 1 - reach.min(0)));
+        reader.indices().combine([(start, 1), (own, step)])
+    };
+    graph.shape(op.operands[0]).iter().enumerate().map(coordinate).collect()
+}
+
 /// The clamped starts of a dynamic slice or update.
 pub fn slice_starts<'p>(reader: &mut impl Reader<'p>, starts: &[Value], array: &[usize], slice: &[usize]) -> Coords {
     let room = array.iter().zip(slice).map(|(whole, part)| whole - part);
@@ -161,8 +185,8 @@ impl Spaced {
         (size - 1) * self.spacing
     }
 
-    fn nearest(&self, indices: &mut Indices, size: usize) -> Index {
-        let inside = indices.clamp(self.position, 0, self.last(size) as i64);
+    fn element(&self, indices: &mut Indices, size: usize) -> Index {
+        let inside = indices.somewhere(self.position, self.last(size) + 1);
         indices.div_mod(inside, self.spacing).0
     }
 }
@@ -277,7 +301,7 @@ impl<'p> Update<'p> {
     }
 }
 
-fn atomic_for(op: BinaryOp, dtype: DType) -> Option<Atomic> {
+pub fn atomic_for(op: BinaryOp, dtype: DType) -> Option<Atomic> {
     Some(match (op, dtype.class()) {
         _ if dtype.bits() < 32 => return None,
         (BinaryOp::Add, _) => Atomic::Add,

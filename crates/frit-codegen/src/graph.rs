@@ -17,9 +17,14 @@ pub struct Graph<'p> {
     pub splits: &'p Splits,
     /// The conditions of loops that instances may leave on their own.
     pub tests: FxHashSet<Value>,
+    /// Whether large products are staged through shared memory.
+    pub has_tiles: bool,
     definitions: SecondaryMap<Value, Option<&'p Op>>,
     /// The first result of each loop that is inside another.
     nested: FxHashSet<Value>,
+    /// For each version of a reference: the result of the `Grid` that it becomes.
+    references: FxHashMap<Value, Value>,
+    uses: SecondaryMap<Value, u32>,
 }
 
 impl<'p> Graph<'p> {
@@ -36,7 +41,21 @@ impl<'p> Graph<'p> {
                 op.regions.iter().for_each(|region| region.walk(&mut note));
             }
         });
-        Self { donated: FxHashSet::default(), types: &program.types, splits, tests, definitions, nested }
+        let (mut references, mut uses) = (FxHashMap::default(), SecondaryMap::new());
+        find_references(&program.body, &mut references);
+        program.body.ops.iter().for_each(|op| op.for_each_use(&mut |value| uses[value] += 1));
+        program.body.results.iter().for_each(|&value| uses[value] += 1);
+        let (donated, types) = (FxHashSet::default(), &program.types);
+        Self { donated, types, splits, tests, has_tiles: false, definitions, nested, references, uses }
+    }
+
+    /// The value whose buffer a reference lives in. `None` for any other array.
+    pub fn reference(&self, value: Value) -> Option<Value> {
+        self.references.get(&value).copied()
+    }
+
+    pub fn uses(&self, value: Value) -> u32 {
+        self.uses[value]
     }
 
     /// `None` for a region's parameter.
@@ -75,6 +94,30 @@ impl<'p> Graph<'p> {
 
     pub fn counter(&self, op: &Op) -> Option<Counter> {
         frit_ir::counter(op, |value| Some((self.dtype(value), self.literal(value)?.splat()?)))
+    }
+}
+
+fn find_references(region: &Region, found: &mut FxHashMap<Value, Value>) {
+    let follow = |found: &mut FxHashMap<Value, Value>, from: &[Value], to: &[Value]| {
+        for (from, &to) in from.iter().zip(to) {
+            found.extend(found.get(from).map(|&buffer| (to, buffer)));
+        }
+    };
+    for op in &region.ops {
+        for inner in &op.regions {
+            match op.kind {
+                OpKind::Grid { .. } => found.extend(inner.params[1..].iter().copied().zip(op.results.iter().copied())),
+                OpKind::While => follow(found, &op.operands, &inner.params),
+                _ => {}
+            }
+            find_references(inner, found);
+        }
+        match op.kind {
+            OpKind::Store(_) | OpKind::Atomic(..) => follow(found, &op.operands[..1], &op.results),
+            OpKind::While => follow(found, &op.operands, &op.results),
+            OpKind::Case => follow(found, &op.regions[0].results, &op.results),
+            _ => {}
+        }
     }
 }
 
@@ -122,7 +165,7 @@ impl Views<'_> {
             op.operands.iter_mut().for_each(|value| *value = self.local(*value, &mut local, &mut region.ops));
             for inner in &mut op.regions {
                 match op.kind {
-                    OpKind::While | OpKind::Case => self.region(inner),
+                    OpKind::While | OpKind::Case | OpKind::Grid { .. } => self.region(inner),
                     _ => self.combiner(inner, &mut local, &mut region.ops),
                 }
             }

@@ -219,6 +219,22 @@ impl Indices {
         self.atom(Kind::Clamp(x, low, high), (low, high), self.marks(x))
     }
 
+    /// The greatest number that divides every change of `x`. 0 for a constant.
+    pub fn step(&self, x: Index) -> i64 {
+        self.terms(x.sum).iter().fold(0, |step, &(_, weight)| gcd(step, weight))
+    }
+
+    /// `x` where that is in `0..size`, and elsewhere some other such index. Unlike a clamp, it keeps aligned runs together.
+    pub fn somewhere(&mut self, x: Index, size: usize) -> Index {
+        let (range, run) = (self.range(x), gcd(gcd(self.step(x), size as i64), 16));
+        if 0 <= range.0 && range.1 < size as i64 {
+            return x;
+        }
+        let (runs, within) = self.div_mod(x, run as usize);
+        let runs = self.clamp(runs, 0, size as i64 / run - 1);
+        self.combine([(runs, run), (within, 1)])
+    }
+
     /// `x` as `d * whole + rest`, where the least value of `rest` lies in `0..d`.
     fn split(&mut self, x: Index, d: i64) -> (Index, Index) {
         let (mut whole, rest): (Terms, Terms) =

@@ -102,14 +102,19 @@ fn with_layout<'p>(
         kernel.block_threads = block_threads as u32;
         kernel.work = estimate.work as u64;
         finish::prune(&mut kernel, &lowered.arrays);
-        let spilled = finish::place_shared(&mut kernel, target.shared_bytes);
+        let pipelined = finish::pipeline(&mut kernel, &lowered.tiles, &lowered.counters, target);
+        if !pipelined.is_empty() {
+            finish::prune(&mut kernel, &lowered.arrays);
+        }
+        let spilled = finish::place_shared(&mut kernel, &lowered.tiles, target.shared_bytes);
         if !spilled.is_empty() {
+            lessons.untiled |= spilled.iter().any(|mem| lowered.tiles.contains(mem));
             lessons.spilled.extend((0..lowered.arrays.len()).filter(|&k| spilled.contains(&lowered.arrays[k])));
             continue;
         }
         let near = if layout.group <= target.warp as usize { Team::Lanes(layout.group as u32) } else { Team::Block };
         let far = if layout.group > block_threads { Team::Grid } else { near };
-        finish::place_barriers(&mut kernel, near, far, &lowered.alternating);
+        finish::place_barriers(&mut kernel, near, far, &lowered.alternating, &pipelined);
         let Lowered { params, arrays, origins, counters, .. } = lowered;
         return Ok(Draft { kernel, params, arrays, origins, counters });
     }

@@ -16,6 +16,7 @@ mod plan;
 mod remarks;
 mod split;
 mod stage;
+mod tiling;
 
 use std::collections::BTreeMap;
 
@@ -42,8 +43,10 @@ pub fn schedule(program: &Program, target: &Target, options: &Options) -> Result
     let mut program = program.clone();
     let tests = masks::reduce_conditions(&mut program);
     graph::localise_views(&mut program);
-    let splits = split::find(&mut program);
+    let has_tiles = !target.is_simd();
+    let splits = split::find(&mut program, has_tiles);
     let mut graph = graph::Graph::new(&program, &splits, tests);
+    graph.has_tiles = has_tiles;
     graph.donated.extend(
         program
             .body

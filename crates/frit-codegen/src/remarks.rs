@@ -19,6 +19,8 @@ pub enum Obstacle {
     Slower,
     Requested,
     Oversized,
+    /// A kernel that runs the programs of a `Grid` runs nothing else.
+    Programs,
 }
 
 /// Why a kernel's last stage did not join the kernel that needs it.
@@ -41,6 +43,7 @@ impl fmt::Display for Boundary {
             Self::Refused(Obstacle::TooMuchCode) => "one kernel would be too much code",
             Self::Refused(Obstacle::TooManyArrays) => "one kernel would take too many arrays",
             Self::Refused(Obstacle::Oversized) => "one kernel overflowed the registers or memory of a processor",
+            Self::Refused(Obstacle::Programs) => "a Pallas kernel, or one of attention, is fused with nothing else",
             Self::Refused(Obstacle::Requested) => "fusion is turned off",
             Self::Refused(Obstacle::Slower | Obstacle::HostOnly) => "separate kernels are estimated to be faster",
         })
@@ -60,7 +63,13 @@ fn remark(stage: &Stage, scope: &str, why: String, culprit: Option<&Op>) -> Rema
 pub fn on_host(stage: &Stage, obstacle: Obstacle) -> Remark {
     let stages = inside(stage);
     let (why, culprit) = match obstacle {
-        Obstacle::HostOnly => match stages.iter().find(|inner| inner.host_only && inner.bodies.is_empty()) {
+        Obstacle::HostOnly | Obstacle::Programs => match stages
+            .iter()
+            .find(|inner| inner.host_only && !matches!(inner.op.kind, OpKind::While | OpKind::Case))
+        {
+            Some(inner) if let OpKind::Grid { .. } = inner.op.kind => {
+                ("it launches a Pallas kernel, or one of attention".into(), Some(inner.op))
+            }
             Some(inner) if inner.op.kind == OpKind::Barrier => {
                 ("no kernel crosses its optimization barrier (from `jax.checkpoint`, perhaps)".into(), Some(inner.op))
             }

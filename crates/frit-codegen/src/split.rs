@@ -1,6 +1,8 @@
 //! Two-pass forms of reductions, products and prefix scans that are long and have too few results to fill a device.
 //!
 //! The cuts depend on shapes alone, never on the device's size, so a sum has the same order on every run.
+//!
+//! Here too a large product is padded, if no tile would divide its rows or columns.
 
 use frit_ir::{DotDims, Literal, Op, OpKind, Program, Region, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Loc};
@@ -8,6 +10,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::access;
 use crate::graph::{Graph, Splits, Types, simple_combiner};
+use crate::tiling::{MAX_SIDE, Sizes};
 
 /// About how many independent pieces a large device needs, if a thread takes each, and if a block does.
 const THREAD_PIECES: usize = 1 << 17;
@@ -19,6 +22,10 @@ const BLOCK_LENGTH: usize = 4096;
 const MAX_PIECES: usize = 1024;
 /// Less work than this takes about as long as the extra launch.
 const MIN_WORK: usize = 1 << 16;
+/// The side of a typical tile of a product, and about how many such tiles a large device needs.
+const TILE: usize = 128;
+const TILES: usize = 256;
+
 /// The length of the pieces of a prefix scan.
 const SCAN_LENGTH: usize = 1024;
 
@@ -31,11 +38,23 @@ struct Cut {
     length: usize,
 }
 
-pub fn find(program: &mut Program) -> Splits {
+pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
     let mut splits = Splits::default();
-    let mut cuts = vec![];
+    let (mut cuts, mut awkward) = (vec![], vec![]);
     let graph = Graph::new(program, &splits, Default::default());
-    program.body.walk(&mut |op| cuts.extend(choose(&graph, op).map(|cut| (op.clone(), cut))));
+    program.body.walk(&mut |op| {
+        let sizes = Sizes::of(&graph, op).filter(|sizes| has_tiles && sizes.has_tiles());
+        match sizes.map_or_else(|| choose(&graph, op), |sizes| product_cut(&graph, op, sizes)) {
+            Some(cut) => cuts.push((op.clone(), cut)),
+            None if sizes.is_some_and(Sizes::is_large) => awkward.push(op.clone()),
+            None => {}
+        }
+    });
+    for op in awkward {
+        let mut writer = Writer { types: &mut program.types, ops: vec![], loc: op.loc };
+        writer.pad_product(&op);
+        splits.extend((!writer.ops.is_empty()).then_some((op.results[0], writer.ops)));
+    }
     for (op, cut) in cuts {
         let mut writer = Writer { types: &mut program.types, ops: vec![], loc: op.loc };
         match &op.kind {
@@ -68,7 +87,19 @@ fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
     if pieces < 8 || results * length < MIN_WORK || !by_rows && length < 1024 {
         return None;
     }
-    let longest = (0..reduced.len()).max_by_key(|&which| reduced[which])?;
+    cut_among(&reduced, pieces)
+}
+
+fn product_cut(graph: &Graph, op: &Op, sizes: Sizes) -> Option<Cut> {
+    let tiles = sizes.batch * sizes.rows.div_ceil(TILE) * sizes.columns.div_ceil(TILE);
+    // A piece's sums are written and read again, which must be little beside reading its factors.
+    let least = (4 * sizes.rows.min(sizes.columns)).clamp(TILE, 8 * TILE);
+    let pieces = (TILES / tiles).min(sizes.terms / least);
+    cut_among(&access::reduced(graph, op), pieces).filter(|_| pieces >= 3)
+}
+
+fn cut_among(reduced: &[usize], pieces: usize) -> Option<Cut> {
+    let longest = (0..reduced.len()).max_by_key(|&which| reduced[which]).filter(|_| pieces > 0)?;
     let which = reduced.iter().position(|&size| size >= pieces).unwrap_or(longest);
     Some(cut(which, reduced[which], pieces))
 }
@@ -81,8 +112,9 @@ fn scan_cut(shape: &[usize], dim: usize) -> Option<Cut> {
 /// About `pieces` pieces; a number that divides `size`, if one is near.
 fn cut(which: usize, size: usize, pieces: usize) -> Cut {
     let pieces = pieces.min(size);
-    let dividing =
-        (pieces.div_ceil(2)..=2 * pieces).filter(|&n| size.is_multiple_of(n)).min_by_key(|n| n.abs_diff(pieces));
+    let dividing = (pieces.div_ceil(2)..=2 * pieces)
+        .filter(|&n| size.is_multiple_of(n))
+        .min_by_key(|n| (size >= 64 * n && !size.is_multiple_of(8 * n), n.abs_diff(pieces)));
     let length = dividing.map_or(size.div_ceil(pieces).next_multiple_of(8), |pieces| size / pieces);
     Cut { which, pieces: size.div_ceil(length), length }
 }
@@ -134,6 +166,31 @@ impl Writer<'_> {
         let sum = self.push(OpKind::Reduce { dims: smallvec![0] }, &[partial, zero], dtype, &result.shape, vec![add]);
         if dtype != result.dtype {
             self.push(OpKind::Convert, &[sum], result.dtype, &result.shape, vec![]);
+        }
+    }
+
+    fn pad_product(&mut self, op: &Op) {
+        let OpKind::Dot(dims) = &op.kind else { return };
+        let (result, dtype) = (self.types[op.results[0]].clone(), self.types[op.operands[0]].dtype);
+        let (mut shape, mut next) = (result.shape.clone(), dims.batch[0].len());
+        let operands = [0, 1].map(|side| {
+            let mut padded = self.types[op.operands[side]].shape.clone();
+            let free = dims.free(side, padded.len());
+            next += free.len();
+            let has_tile = |size: usize| (TILE / 2..=MAX_SIDE).step_by(16).any(|tile| size.is_multiple_of(tile));
+            let Some(&last) = free.last().filter(|&&last| padded[last] > MAX_SIDE && !has_tile(padded[last])) else {
+                return op.operands[side];
+            };
+            padded[last] = padded[last].next_multiple_of(if padded[last] < 8 * TILE { TILE / 2 } else { TILE });
+            shape[next - 1] = padded[last];
+            let zero = self.zero(dtype);
+            self.pad(op.operands[side], zero, last, 0, &padded)
+        });
+        if shape != result.shape {
+            let product = self.push(op.kind.clone(), &operands, result.dtype, &shape, vec![]);
+            let kind = OpKind::Pad { low: smallvec![0; shape.len()], interior: smallvec![0; shape.len()] };
+            let zero = self.zero(result.dtype);
+            self.ops.push(Op { kind, operands: smallvec![product, zero], ..op.clone() });
         }
     }
 

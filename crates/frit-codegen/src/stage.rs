@@ -14,7 +14,8 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::access::{self, Reader, Update, Window};
 use crate::graph::{Graph, is_view};
-use crate::index::{Coords, Index, Indices};
+use crate::index::{Coords, Index, Indices, Range};
+use crate::tiling::Sizes;
 
 /// The longest reduction that is inlined, and the largest dimension across which a thread is assumed to share work.
 const SHORT: usize = 4;
@@ -65,7 +66,7 @@ pub struct Stage<'p> {
     pub bodies: Vec<Body<'p>>,
     /// Values from outside that the bodies read.
     pub captured: Vec<Value>,
-    /// Whether it is, or contains, something that only the host can do.
+    /// Whether it is, or contains, something that only the host can do, or start.
     pub host_only: bool,
     /// For the test of a loop that instances leave on their own: the mask, of which each reduces only its own part.
     pub mask: Option<Value>,
@@ -154,7 +155,7 @@ fn op_cost(graph: &Graph, op: &Op) -> u32 {
         OpKind::Scatter { .. } => 4 + combiner(),
         OpKind::Gather(_) | OpKind::ReducePrecision { .. } => 4,
         OpKind::Concatenate { .. } => op.operands.len().ilog2(),
-        OpKind::DynamicSlice => 0,
+        OpKind::DynamicSlice | OpKind::Load(_) => 0,
         ref kind => u32::from(!is_view(kind)),
     }
 }
@@ -216,6 +217,10 @@ impl<'p> Reader<'p> for Finder<'p> {
         self.demand(value, at.into());
         self.unknown(value, at, max + 1, DYNAMIC)
     }
+
+    fn offset(&mut self, value: Value, at: &[Index], (_, high): Range) -> Index {
+        self.start(value, at, high as usize)
+    }
 }
 
 impl<'p> Finder<'p> {
@@ -248,7 +253,10 @@ impl<'p> Finder<'p> {
         let repeats = demands.iter().map(|demand| self.evaluations(demand, elements)).sum::<f64>() / elements as f64;
         match op.kind {
             OpKind::DynamicSlice => true,
-            OpKind::Pad { .. } => repeats <= 16.0,
+            // A reference is read before its next version is made.
+            OpKind::Load(_) => self.graph.reference(op.operands[0]).is_none(),
+            // A tile is padded as it is staged, however often that happens.
+            OpKind::Pad { .. } => repeats <= 16.0 || demands.iter().all(|demand| self.is_staged(demand)),
             OpKind::Concatenate { .. } => repeats <= 16.0 / op.operands.len() as f64 || repeats <= 1.0,
             OpKind::Gather(_) | OpKind::Bitcast => repeats <= 1.0,
             OpKind::Reduce { .. } | OpKind::Dot(_) | OpKind::ReduceWindow { .. } => {
@@ -258,6 +266,10 @@ impl<'p> Finder<'p> {
             }
             ref kind => kind.is_elementwise() && (repeats <= 1.0 || repeats <= 16.0 && self.light.contains(&value)),
         }
+    }
+
+    fn is_staged(&self, demand: &Demand) -> bool {
+        self.graph.has_tiles && Sizes::of(self.graph, self.stages[demand.stage].op).is_some_and(Sizes::is_large)
     }
 
     /// Whether inlining would delay a small read of an array until it is updated, which then could not be in place.
@@ -312,7 +324,8 @@ impl<'p> Finder<'p> {
         self.open.push(0);
         let update = Update::of(graph, op);
         let control = matches!(op.kind, OpKind::While | OpKind::Case);
-        let host_only = matches!(op.kind, OpKind::Barrier | OpKind::Call(_) | OpKind::Callback { .. });
+        let host_only =
+            matches!(op.kind, OpKind::Grid { .. } | OpKind::Barrier | OpKind::Call(_) | OpKind::Callback { .. });
         let mut stage = Stage {
             op,
             space: smallvec![],
@@ -334,11 +347,15 @@ impl<'p> Finder<'p> {
             self.stored.extend(&stage.captured);
             return self.stages.push(stage);
         }
-        stage.space = graph.shape(update.as_ref().map_or(op.results[0], |update| update.data[0])).into();
+        let (arrays, data) = match (&update, &op.kind) {
+            (Some(update), _) => (update.arrays, update.data[0]),
+            (_, OpKind::Store(_) | OpKind::Atomic(..)) => (&op.operands[..1], op.operands[2]),
+            _ => (&[][..], op.results[0]),
+        };
+        stage.space = graph.shape(data).into();
         stage.kept = stage.space.len();
         stage.space.extend(access::reduced(graph, op));
-        stage.transfers =
-            update.iter().flat_map(|update| update.arrays).map(|&array| self.transfer(array, false)).collect();
+        stage.transfers = arrays.iter().map(|&array| self.transfer(array, false)).collect();
         let at = self.identity(&stage.space);
         stage.add_work(self.marks(&at), op_cost(graph, op).max(1).into());
         self.current = Demand { stage: self.stages.len(), at: smallvec![], times: 1.0, depth: 0 };
@@ -356,7 +373,7 @@ impl<'p> Finder<'p> {
         let count = op.results.len();
         let operands = match &op.kind {
             OpKind::Gather(_) | OpKind::DynamicSlice => 0..1,
-            OpKind::DynamicUpdateSlice => 1..op.operands.len(),
+            OpKind::DynamicUpdateSlice | OpKind::Store(_) | OpKind::Atomic(..) => 1..op.operands.len(),
             OpKind::Scatter { indexing, .. } => {
                 let array = self.graph.shape(op.operands[0]);
                 let window = Window::new(indexing, array, self.graph.shape(op.operands[count + 1]), at);

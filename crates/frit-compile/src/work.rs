@@ -116,6 +116,7 @@ impl<'p> Arithmetic<'p> {
                 let counter = frit_ir::counter(op, |value| self.scalars.get(&value).copied());
                 inside() * counter.map_or(1, |counter| counter.trips as usize)
             }
+            OpKind::Grid { programs, .. } => inside() * *programs,
             OpKind::Case => Work::dearest(regions()),
             // The rest only move elements, or have been expanded by the passes.
             _ => NONE,
@@ -150,7 +151,8 @@ fn reach(kernel: &Kernel) -> [Vec<usize>; 2] {
             let (address, cells) = match stmt {
                 Stmt::Load(regs, address) => (address, [regs.len(), 0]),
                 Stmt::Store(address, regs) => (address, [0, regs.len()]),
-                Stmt::Atomic(_, address, _) => (address, [1, 1]),
+                Stmt::Atomic(_, address, _) | Stmt::Exchange { address, .. } => (address, [1, 1]),
+                Stmt::Copy(copy) => (&copy.from, [copy.cells, 0]),
                 _ => {
                     let times = if matches!(stmt, Stmt::Loop { .. }) { usize::MAX } else { times };
                     stmt.children().for_each(|child| visit(kernel, child, times, totals));

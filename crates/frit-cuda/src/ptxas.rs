@@ -153,6 +153,9 @@ impl Ptxas {
         let (source, image) = (folder.path().join("kernels.ptx"), folder.path().join("kernels.cubin"));
         fs::write(&source, text)?;
         let mut command = Command::new(&self.path);
+        // Code that only one architecture can run says so, and the assembler must be told the same.
+        let specific = format!("{gpu}a");
+        let gpu = if text.contains(&format!(".target {specific}")) { &specific } else { gpu };
         command.args(["--verbose", "--generate-line-info", "--gpu-name", gpu, "--output-file"]).args([&image, &source]);
         let patience = self.patience.unwrap_or(PATIENCE + Duration::from_secs((text.len() / BYTES_PER_SECOND) as u64));
         let (status, log) = tool::run(&mut command, patience)

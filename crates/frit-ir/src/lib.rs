@@ -17,7 +17,7 @@ mod verify;
 
 pub use interpret::{eval_op, interpret};
 pub use literal::Literal;
-pub use op::{DotDims, Indexing, OpKind, Precision, Slide, WindowDim};
+pub use op::{Change, DotDims, Indexing, OpKind, Place, Precision, Slide, WindowDim};
 pub use program::{Op, Program, Region, Value, Values};
 pub use text::{parse, parse_verified};
 pub use trips::{Counter, counter};

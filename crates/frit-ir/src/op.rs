@@ -121,6 +121,25 @@ pub enum OpKind {
     While,
     /// Operand: a scalar `i32`. Regions: the branches, without parameters. Out of range takes the last.
     Case,
+    /// Operands and results: arrays. Region: a *program*, from its number (a scalar `i32`) and the arrays to the arrays.
+    ///
+    /// It means that the programs run one after another, and promises that their order does not matter. Inside, each of
+    /// the arrays is a *reference*: it is only loaded from, stored to and carried through loops and branches, and no
+    /// version of it is used after the next has been made. So the whole op is one kernel that works in place.
+    Grid {
+        programs: usize,
+        /// The arrays whose first contents do not matter.
+        fresh: Dims,
+    },
+    /// Operands: array, mask, fill, then one index for each dimension of the array. The mask and the fill have the result's
+    /// shape, and so has each index that is not a scalar. An element that is masked off or outside the array is the fill.
+    Load(Box<Place>),
+    /// Operands: a reference, mask, data, then indices as for `Load`. Result: the reference's next version. An element that
+    /// is masked off or outside the array is skipped. Of two that meet, either may stay.
+    Store(Box<Place>),
+    /// A `Store` that changes each element indivisibly, and whose second result is what was there before, or else zero.
+    /// `SwapIfEqual` takes what it expects as its last operand.
+    Atomic(Box<Place>, Change),
     /// Returns its operands. No rewrite or fusion crosses it.
     Barrier,
     /// Calls the host function registered as `id`. Without `effects` it may be dropped or merged with its twin.
@@ -137,6 +156,13 @@ impl OpKind {
         use OpKind::*;
         matches!(self, Unary(_) | Binary(_) | Compare { .. } | Select | Fma | Convert | ReducePrecision { .. })
             || matches!(self, Complex | Imaginary)
+    }
+
+    pub fn place(&self) -> Option<&Place> {
+        match self {
+            Self::Load(place) | Self::Store(place) | Self::Atomic(place, _) => Some(place),
+            _ => None,
+        }
     }
 
     pub fn name(&self) -> &'static str {
@@ -174,6 +200,10 @@ impl OpKind {
             Self::Call(_) => "call",
             Self::While => "while",
             Self::Case => "case",
+            Self::Grid { .. } => "grid",
+            Self::Load(_) => "load",
+            Self::Store(_) => "store",
+            Self::Atomic(..) => "atomic",
             Self::Barrier => "barrier",
             Self::Callback { .. } => "callback",
         }
@@ -197,6 +227,43 @@ pub struct Indexing {
     /// Dimensions of the array that run in step with `index_batch` of the indices.
     pub array_batch: Dims,
     pub index_batch: Dims,
+}
+
+/// Where the elements of a load or store lie: in dimension `d` of the array, at its index plus `steps[d]` times the
+/// element's own coordinate in dimension `along[d]`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub along: Dims,
+    pub steps: SmallVec<[i64; 4]>,
+    /// The dimensions in which elements are meant to fall outside the array. Elsewhere that is a mistake in the program,
+    /// unless they are masked off, and a device may report it.
+    pub overhang: Dims,
+}
+
+impl Place {
+    /// The operand that is the first index.
+    pub const INDICES: usize = 3;
+}
+
+named_enum! {
+    /// What an atomic makes of an element and its data.
+    pub enum Change {
+        Add = "add",
+        Maximum = "maximum",
+        Minimum = "minimum",
+        And = "and",
+        Or = "or",
+        Xor = "xor",
+        Swap = "swap",
+        /// Compares bits.
+        SwapIfEqual = "swap_if_equal",
+    }
+}
+
+impl Change {
+    pub fn combiner(self) -> Option<BinaryOp> {
+        BinaryOp::from_name(self.name())
+    }
 }
 
 /// Place `k` of window `i` is element `i * stride + k * dilation` of dimension `dim`.

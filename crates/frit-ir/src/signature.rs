@@ -2,7 +2,7 @@
 
 use frit_types::{ArrayType, BinaryOp, DType, Dims, UnaryOp};
 
-use crate::{DotDims, Indexing, OpKind, Slide, routine};
+use crate::{Change, DotDims, Indexing, OpKind, Place, Slide, routine};
 
 /// The error is the rule that was broken, as a clause about the op.
 pub(crate) type Checked<T> = Result<T, String>;
@@ -181,6 +181,22 @@ pub(crate) fn result_types(kind: &OpKind, operands: &[&ArrayType], declared: &[A
             return Ok(results);
         }
 
+        OpKind::Grid { programs, fresh } => {
+            require!(fresh.iter().all(|&array| array < operands.len()), "a fresh array is not among its operands");
+            require!(i32::try_from(*programs).is_ok(), "it may have at most 2^31 - 1 programs");
+            return Ok(owned(operands));
+        }
+        OpKind::Load(place) => placed(place, operands)?[1].clone(),
+        OpKind::Store(place) => placed(place, operands)?[0].clone(),
+        OpKind::Atomic(place, change) => {
+            let (rest, expected) =
+                operands.split_at(operands.len().saturating_sub((*change == Change::SwapIfEqual).into()));
+            let [array, data] = placed(place, rest)?;
+            require!(expected.iter().all(|&ty| ty == data), "it must expect elements like its data");
+            let is_defined = change.combiner().is_none_or(|op| binary_accepts(op, data.dtype));
+            require!(is_defined && data.dtype.is_native(), "it is not defined on {}", data.dtype);
+            return Ok(owned(&[array, data]));
+        }
         OpKind::While | OpKind::Barrier => return Ok(owned(operands)),
         OpKind::Case => {
             require!(operands == [&ArrayType::scalar(DType::I32)], "it takes one i32[]");
@@ -196,6 +212,7 @@ pub(crate) fn takes_regions(kind: &OpKind, count: usize) -> bool {
     match kind {
         OpKind::Case => count > 0,
         OpKind::While => count == 2,
+        OpKind::Grid { .. } => count == 1,
         _ => count == usize::from(has_combiner(kind) || matches!(kind, OpKind::Sort { .. })),
     }
 }
@@ -210,6 +227,7 @@ pub(crate) fn region_params(kind: &OpKind, operands: &[&ArrayType]) -> Vec<Array
     let arrays = &operands[..operands.len() / 2];
     match kind {
         OpKind::While => owned(operands),
+        OpKind::Grid { .. } => [vec![ArrayType::scalar(DType::I32)], owned(operands)].concat(),
         OpKind::Sort { .. } => operands.iter().flat_map(|ty| [scalar(ty), scalar(ty)]).collect(),
         _ if has_combiner(kind) => arrays.iter().chain(arrays).map(scalar).collect(),
         _ => Vec::new(),
@@ -338,6 +356,30 @@ fn check_indexing(indexing: &Indexing, array: &ArrayType, indices: &ArrayType, w
     let fits = window.len() == room.len() && window.iter().zip(&room).all(|(part, all)| part <= all);
     require!(fits, "a window of {window:?} does not fit in {room:?}");
     Ok(())
+}
+
+/// The array of a load or store, and its fill or data.
+fn placed<'a>(place: &Place, operands: &[&'a ArrayType]) -> Checked<[&'a ArrayType; 2]> {
+    let &[array, mask, data, ref indices @ ..] = operands else {
+        return Err("it takes an array, a mask and elements".into());
+    };
+    require!(data.dtype == array.dtype, "its elements must have the array's type");
+    require!(*mask == data.with_dtype(DType::Bool), "the mask must be {}", data.with_dtype(DType::Bool));
+    for (what, entries) in [("indices", indices.len()), ("along", place.along.len()), ("steps", place.steps.len())] {
+        one_per_dim(what, entries, array)?;
+    }
+    distinct_dims(&place.overhang, array)?;
+    for (dim, index) in indices.iter().enumerate() {
+        let fits = matches!(index.dtype, DType::I32 | DType::I64) && (index.rank() == 0 || index.shape == data.shape);
+        require!(fits, "an index must be i32 or i64, and a scalar or shaped like the elements");
+        require!(
+            place.steps[dim] == 0 || place.along[dim] < data.rank(),
+            "{data} has no dimension {}",
+            place.along[dim]
+        );
+        require!(i32::try_from(place.steps[dim]).is_ok(), "a step is too large");
+    }
+    Ok([array, data])
 }
 
 fn dot_shape(dims: &DotDims, a: &ArrayType, b: &ArrayType) -> Checked<Dims> {

@@ -4,7 +4,7 @@
 use frit_types::Direction;
 use half::{bf16, f16};
 
-use crate::{Binary, Cast, Ty, Unary};
+use crate::{Binary, Cast, Factor, Ty, Unary};
 
 /// Drops the bits that `ty` does not have.
 #[inline(always)]
@@ -49,6 +49,8 @@ pub fn unary(op: Unary, ty: Ty, a: u64) -> u64 {
         Unary::Exp2Approx => approximate(f64::exp2),
         Unary::RcpApprox => approximate(f64::recip),
         Unary::RsqrtApprox => approximate(|x| x.sqrt().recip()),
+        Unary::RoundTf32 if float(ty, a).is_nan() => 0x7fff_e000,
+        Unary::RoundTf32 => truncate(ty, a + 0x1000) & !0x1fff,
     }
 }
 
@@ -137,5 +139,22 @@ pub fn cast(cast: Cast, from: Ty, to: Ty, a: u64) -> u64 {
                 _ => truncate(to, x as u64),
             }
         }
+    }
+}
+
+#[inline(always)]
+pub fn pair(factor: Factor, low: u64, high: u64) -> u64 {
+    let round = |bits| cast(if factor == Factor::F16 { Cast::ToF16 } else { Cast::ToBF16 }, Ty::F32, Ty::I32, bits);
+    round(low) | round(high) << 16
+}
+
+/// The number that a matrix unit takes an element's bits for.
+#[inline(always)]
+pub fn factor(factor: Factor, bits: u64) -> f64 {
+    match factor {
+        Factor::F16 => f16::from_bits(bits as u16).into(),
+        Factor::BF16 => float(Ty::F32, bits << 16),
+        Factor::TF32 => float(Ty::F32, bits & !0x1fff),
+        Factor::F64 => float(Ty::F64, bits),
     }
 }

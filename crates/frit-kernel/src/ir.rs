@@ -11,6 +11,8 @@ use frit_types::{Direction, named_enum};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
+use crate::{Factor, Multiply, Operand};
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Reg(u32);
 entity_impl!(Reg, "r");
@@ -92,6 +94,8 @@ named_enum! {
         Exp2Approx = "exp2_approx",
         RcpApprox = "rcp_approx",
         RsqrtApprox = "rsqrt_approx",
+/// The nearest [`Factor::TF32`] to an `F32`, where there are matrix units. A tie may go either way.
+RoundTf32 = "round_tf32",
     }
 }
 
@@ -153,6 +157,8 @@ pub enum Expr {
     Fma(Reg, Reg, Reg),
     Select(Reg, Reg, Reg),
     Cast(Cast, Reg),
+    /// Two `F32`, each rounded to a factor of 16 bits, as the low and the high half of an `I32`. A NaN may lose its sign.
+    Pair(Factor, Reg, Reg),
     /// The variable's present value.
     Get(Var),
 }
@@ -167,6 +173,7 @@ impl Expr {
             Self::Binary(op, a, b) => Self::Binary(op, f(a), f(b)),
             Self::Compare(direction, a, b) => Self::Compare(direction, f(a), f(b)),
             Self::CompareUnsigned(direction, a, b) => Self::CompareUnsigned(direction, f(a), f(b)),
+            Self::Pair(factor, a, b) => Self::Pair(factor, f(a), f(b)),
             Self::Fma(a, b, c) => Self::Fma(f(a), f(b), f(c)),
             Self::Select(a, b, c) => Self::Select(f(a), f(b), f(c)),
         }
@@ -176,7 +183,9 @@ impl Expr {
         match *self {
             Self::Const(_) | Self::Thread | Self::Block | Self::Get(_) => smallvec![],
             Self::Unary(_, a) | Self::Cast(_, a) => smallvec![a],
-            Self::Binary(_, a, b) | Self::Compare(_, a, b) | Self::CompareUnsigned(_, a, b) => smallvec![a, b],
+            Self::Binary(_, a, b) | Self::Compare(_, a, b) | Self::CompareUnsigned(_, a, b) | Self::Pair(_, a, b) => {
+                smallvec![a, b]
+            }
             Self::Fma(a, b, c) | Self::Select(a, b, c) => smallvec![a, b, c],
         }
     }
@@ -196,6 +205,26 @@ named_enum! {
     pub enum Atomic {
         Add = "add", Min = "min", Max = "max", UMin = "umin", UMax = "umax", And = "and", Or = "or", Xor = "xor",
     }
+}
+
+/// What a [`Stmt::Exchange`] does to its cell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Exchange {
+    Combine(Atomic),
+    /// Writes the value if the cell, an integer, holds this.
+    IfEqual(Reg),
+}
+
+/// Consecutive cells on their way from read-only global memory to shared memory: 4, 8 or 16 bytes, aligned to that size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Transfer {
+    pub to: Address,
+    pub from: Address,
+    pub cells: usize,
+    /// Unless this holds, nothing happens.
+    pub when: Reg,
+    /// Unless this holds, nothing is read, and zeros are written.
+    pub reads: Reg,
 }
 
 /// A set of threads that act together. All of them must reach the statement that names it.
@@ -218,6 +247,32 @@ pub enum Stmt {
     Store(Address, Regs),
     /// Combines a value into a cell of global or shared memory, indivisibly and in no particular order.
     Atomic(Atomic, Address, Reg),
+    /// Changes a cell of global memory indivisibly, and gives what it held. It acquires and releases for the whole device.
+    Exchange {
+        to: Reg,
+        how: Exchange,
+        address: Address,
+        value: Reg,
+    },
+    /// Starts a copy, where the target has matrix units. Its cells hold anything until the thread has awaited it.
+    Copy(Transfer),
+    /// Makes a *batch* of the thread's copies since the last one, and waits until at most this many are unfinished.
+    Await(u32),
+    /// Loads [fragments](crate::Multiply) from shared memory, a matrix of 8 lines of 16 bytes for each of 1, 2 or 4
+    /// registers. Lane `8 * i + j` has the address of line `j` of matrix `i`. A lane gets the word at its place in the line
+    /// of its row; if `transposed`, of the transposed matrix of 16-bit cells. The whole warp must reach it.
+    LoadMatrices {
+        to: Regs,
+        address: Address,
+        transposed: bool,
+    },
+    Multiply(Box<Multiply>),
+    /// Does nothing, except on a device that looks for mistakes. There `inside` must hold, and the program is at fault if
+    /// it does not, or if the accesses to writable global memory that follow race. Both are blamed on the origin.
+    Check {
+        inside: Reg,
+        origin: u32,
+    },
     /// Within each aligned run of `width` lanes, `to` gets the `value` of lane `lane` (an `I32` below `width`) of the
     /// run. Values may have any type. The whole run must reach it.
     Shuffle {
@@ -250,11 +305,18 @@ impl Stmt {
         match self {
             Self::Let(_, expr) => expr.operands(),
             Self::Set(_, value) => smallvec![*value],
-            Self::Load(_, address) => smallvec![address.index],
+            Self::Load(_, address) | Self::LoadMatrices { address, .. } => smallvec![address.index],
             Self::Store(address, values) => values.iter().copied().chain([address.index]).collect(),
             Self::Atomic(_, address, value) => smallvec![address.index, *value],
             Self::Shuffle { value, lane, .. } => smallvec![*value, *lane],
-            Self::Barrier(_) | Self::Poll => smallvec![],
+            Self::Exchange { how: Exchange::IfEqual(expected), address, value, .. } => {
+                smallvec![address.index, *value, *expected]
+            }
+            Self::Exchange { address, value, .. } => smallvec![address.index, *value],
+            Self::Copy(copy) => smallvec![copy.to.index, copy.from.index, copy.when, copy.reads],
+            Self::Multiply(multiply) => multiply.uses().collect(),
+            Self::Check { inside, .. } => smallvec![*inside],
+            Self::Barrier(_) | Self::Await(_) | Self::Poll => smallvec![],
             Self::If { condition, .. } | Self::Loop { condition, .. } => smallvec![*condition],
         }
     }
@@ -262,8 +324,9 @@ impl Stmt {
     /// The registers that this statement itself defines.
     pub fn defines(&self) -> &[Reg] {
         match self {
-            Self::Let(to, _) | Self::Shuffle { to, .. } => std::slice::from_ref(to),
-            Self::Load(to, _) => to,
+            Self::Let(to, _) | Self::Shuffle { to, .. } | Self::Exchange { to, .. } => std::slice::from_ref(to),
+            Self::Load(to, _) | Self::LoadMatrices { to, .. } => to,
+            Self::Multiply(multiply) => &multiply.to,
             _ => &[],
         }
     }
@@ -273,13 +336,59 @@ impl Stmt {
         let rename = |reg: &mut Reg| *reg = new(*reg);
         match self {
             Self::Let(to, expr) => (*to, *expr) = (new(*to), expr.map(&new)),
-            Self::Load(regs, address) | Self::Store(address, regs) => {
+            Self::Load(regs, address) | Self::Store(address, regs) | Self::LoadMatrices { to: regs, address, .. } => {
                 regs.iter_mut().chain([&mut address.index]).for_each(rename)
             }
             Self::Atomic(_, address, value) => [&mut address.index, value].into_iter().for_each(rename),
             Self::Shuffle { to, value, lane, .. } => [to, value, lane].into_iter().for_each(rename),
             Self::Set(_, reg) | Self::If { condition: reg, .. } | Self::Loop { condition: reg, .. } => rename(reg),
-            Self::Barrier(_) | Self::Poll => {}
+            Self::Exchange { to, how, address, value } => {
+                let expected = if let Exchange::IfEqual(expected) = how { Some(expected) } else { None };
+                [to, &mut address.index, value].into_iter().chain(expected).for_each(rename)
+            }
+            Self::Copy(Transfer { to, from, when, reads, .. }) => {
+                [&mut to.index, &mut from.index, when, reads].into_iter().for_each(rename)
+            }
+            Self::Multiply(multiply) => multiply.registers_mut().for_each(rename),
+            Self::Check { inside, .. } => rename(inside),
+            Self::Barrier(_) | Self::Await(_) | Self::Poll => {}
+        }
+    }
+
+    /// The memories that this statement itself takes values from.
+    pub fn reads(&self) -> SmallVec<[Mem; 2]> {
+        match self {
+            Self::Load(_, address) | Self::LoadMatrices { address, .. } | Self::Exchange { address, .. } => {
+                smallvec![address.mem]
+            }
+            Self::Copy(copy) => smallvec![copy.from.mem],
+            Self::Multiply(multiply) => multiply.tiles().map(|tile| tile.address.mem).collect(),
+            _ => smallvec![],
+        }
+    }
+
+    /// The memory that this statement itself changes.
+    pub fn writes(&self) -> Option<Mem> {
+        match self {
+            Self::Store(address, _) | Self::Atomic(_, address, _) | Self::Exchange { address, .. } => Some(address.mem),
+            Self::Copy(copy) => Some(copy.to.mem),
+            _ => None,
+        }
+    }
+
+    pub fn memories(&self) -> impl Iterator<Item = Mem> {
+        self.reads().into_iter().chain(self.writes())
+    }
+
+    pub fn addresses_mut(&mut self) -> SmallVec<[&mut Address; 2]> {
+        match self {
+            Self::Load(_, address) | Self::Store(address, _) | Self::Atomic(_, address, _) => smallvec![address],
+            Self::LoadMatrices { address, .. } | Self::Exchange { address, .. } => smallvec![address],
+            Self::Copy(Transfer { to, from, .. }) => smallvec![to, from],
+            Self::Multiply(multiply) => (multiply.steps.iter_mut().flatten())
+                .filter_map(|operand| if let Operand::Tile(tile) = operand { Some(&mut tile.address) } else { None })
+                .collect(),
+            _ => smallvec![],
         }
     }
 
@@ -346,6 +455,8 @@ pub struct Kernel {
     pub blocks: u32,
     /// A multiple of the warp width.
     pub block_threads: u32,
+    /// If more than one: how many blocks a processor should have room for, which limits their registers.
+    pub residents: u32,
     /// A rough count of the instructions that all threads together execute, for sharing work among CPU threads.
     pub work: u64,
     /// These tables may have entries that the body does not mention.
@@ -393,9 +504,17 @@ impl Kernel {
         self.contains(&Stmt::Barrier(Team::Grid))
     }
 
+    pub fn has_warp_groups(&self) -> bool {
+        self.any(|stmt| matches!(stmt, Stmt::Multiply(multiply) if multiply.is_grouped()))
+    }
+
     pub fn contains(&self, wanted: &Stmt) -> bool {
+        self.any(|stmt| stmt == wanted)
+    }
+
+    pub fn any(&self, test: impl Fn(&Stmt) -> bool) -> bool {
         let mut found = false;
-        walk(&self.body, &mut |stmt| found |= stmt == wanted);
+        walk(&self.body, &mut |stmt| found |= test(stmt));
         found
     }
 }

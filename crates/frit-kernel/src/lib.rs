@@ -5,6 +5,7 @@ pub mod element;
 pub mod eval;
 mod ir;
 mod math;
+mod matrix;
 mod print;
 mod schedule;
 mod target;
@@ -12,6 +13,7 @@ mod verify;
 
 pub use builder::Builder;
 pub use ir::*;
+pub use matrix::{Factor, Multiply, Operand, Tile};
 pub use schedule::{CallId, KernelId, Launch, Remark, Schedule, Scope, Slot, SlotInfo, Step};
-pub use target::{Costs, Offer, Target};
+pub use target::{Costs, MatrixUnits, Offer, Target};
 pub use verify::verify;

@@ -2,7 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Address, Expr, Kernel, Launch, Memory, Schedule, Space, Step, Stmt, Team, Ty, eval};
+use crate::{
+    Address, Exchange, Expr, Kernel, Launch, Memory, Operand, Schedule, Space, Step, Stmt, Team, Tile, Transfer, Ty,
+    eval,
+};
 
 /// Items with commas between them.
 struct List<'a, T>(&'a [T]);
@@ -63,7 +66,20 @@ impl Display for Expr {
             Self::Fma(a, b, c) => write!(f, "fma {a}, {b}, {c}"),
             Self::Select(condition, a, b) => write!(f, "select {condition}, {a}, {b}"),
             Self::Cast(cast, a) => write!(f, "cast {cast} {a}"),
+            Self::Pair(factor, a, b) => write!(f, "pair {factor} {a}, {b}"),
             Self::Get(var) => write!(f, "{var}"),
+        }
+    }
+}
+
+impl Display for Operand {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fragment(regs) => write!(f, "({})", List(regs)),
+            Self::Tile(Tile { address, width, transposed: false, .. }) => write!(f, "tile({address}, width {width})"),
+            Self::Tile(Tile { address, width, panel, .. }) => {
+                write!(f, "transposed({address}, width {width}, panel {panel})")
+            }
         }
     }
 }
@@ -78,6 +94,24 @@ impl Display for Stmt {
             Self::Store(address, values) => write!(f, "{address} <- {}", List(values)),
             Self::Atomic(op, address, value) => write!(f, "atomic {op} {address}, {value}"),
             Self::Shuffle { to, value, lane, width } => write!(f, "{to} = shuffle {value}, lane {lane} of {width}"),
+            Self::Exchange { to, how: Exchange::Combine(op), address, value } => {
+                write!(f, "{to} = atomic {op} {address}, {value}")
+            }
+            Self::Exchange { to, how: Exchange::IfEqual(expected), address, value } => {
+                write!(f, "{to} = swap {address}, {value} if {expected}")
+            }
+            Self::Copy(Transfer { to, from, cells, when, reads }) => {
+                write!(f, "copy {to} <- {cells} of {from} if {reads}, when {when}")
+            }
+            Self::Await(batches) => write!(f, "await all but {batches}"),
+            Self::LoadMatrices { to, address, transposed } => {
+                write!(f, "{} = {}matrices {address}", List(to), if *transposed { "transposed " } else { "" })
+            }
+            Self::Multiply(multiply) => {
+                write!(f, "{} = multiply {} ({})", List(&multiply.to), multiply.factor, List(&multiply.sums))?;
+                multiply.steps.iter().try_for_each(|[left, right]| write!(f, " + {left} * {right}"))
+            }
+            Self::Check { inside, .. } => write!(f, "check {inside}"),
             Self::Barrier(team) => write!(f, "barrier {team}"),
             Self::Poll => f.write_str("poll"),
             Self::If { condition, .. } => write!(f, "if {condition}"),

@@ -25,9 +25,22 @@ pub struct Target {
     pub grid_barriers: bool,
     /// Whether the approximate operations of [`Unary`](crate::Unary) exist.
     pub special_functions: bool,
+    pub matrix_units: Option<MatrixUnits>,
     /// The libraries that work in its memory, where they are installed.
     pub libraries: &'static [Offer],
     pub costs: Costs,
+}
+
+/// What there is to know of a device that can [`Multiply`](crate::Multiply) and [copy](crate::Stmt::Copy).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MatrixUnits {
+    /// The warps in a warp group, if there are such.
+    pub group: Option<usize>,
+    /// Multiplications of 16-bit factors that one processor's warps do in a nanosecond, each on its own. TF32 is half as
+    /// fast, and warp groups are faster.
+    pub rate: f64,
+    /// Whether they are faster than its other units for `f64`.
+    pub doubles: bool,
 }
 
 /// The problems that a library should be given, by their [order](frit_types::Problem::order). Frit's own kernels keep the
@@ -91,6 +104,11 @@ impl Target {
             vector_bytes: 16,
             grid_barriers: true,
             special_functions: true,
+            matrix_units: (sm >= 80).then_some(MatrixUnits {
+                group: (sm == 90).then_some(4),
+                rate: if matches!(sm, 80 | 90..=103) { 1600.0 } else { 500.0 },
+                doubles: matches!(sm, 80 | 90 | 100),
+            }),
             libraries: &[
                 Offer { library: Library::CuSolver, least_order: 33, least_order_in_loop: 65, order_per_member: 8 },
                 Offer { library: Library::CuBlas, least_order: 33, least_order_in_loop: 65, order_per_member: 8 },
@@ -128,6 +146,7 @@ impl Target {
             vector_bytes: 0,
             grid_barriers: false,
             special_functions: false,
+            matrix_units: None,
             libraries: &[
                 Offer { library: Library::Faer, least_order: 9, least_order_in_loop: 9, order_per_member: 0 },
                 Offer { library: Library::RustFft, least_order: 9, least_order_in_loop: 9, order_per_member: 0 },

@@ -11,7 +11,8 @@ use cranelift_entity::{EntitySet, SecondaryMap};
 use frit_types::{Error, Result};
 
 use crate::{
-    Address, Atomic, Binary, Cast, Cell, Expr, Kernel, Memory, Reg, Space, Stmt, Target, Team, Ty, Unary, Var,
+    Address, Atomic, Binary, Cast, Cell, Exchange, Expr, Kernel, Memory, Multiply, Operand, Reg, Space, Stmt, Target,
+    Team, Tile, Transfer, Ty, Unary, Var,
 };
 
 /// A failure is the broken rule, in words.
@@ -123,20 +124,41 @@ impl Verifier<'_> {
             }
             Stmt::Load(ref to, address) => self.access(address, to).map(drop),
             Stmt::Store(address, ref values) => self.write(address, values).map(drop),
-            Stmt::Atomic(op, address, value) => {
-                let Memory { space, cell, .. } = self.write(address, &[value])?;
-                require!(space != Space::Local, "local memory has no atomics");
-                let exists = matches!(cell, Cell::I32 | Cell::I64) || (op == Atomic::Add && cell.ty().is_float());
-                require!(exists, "there is no atomic {op} of {cell}");
+            Stmt::Atomic(op, address, value) => self.atomic(Some(op), address, value),
+            Stmt::Exchange { to, how, address, value } => {
+                self.expect(&stmt.uses()[1..], self.kernel.regs[to])?;
+                self.atomic(if let Exchange::Combine(op) = how { Some(op) } else { None }, address, value)?;
+                require!(matches!(self.memory(address)?.space, Space::Global { .. }), "{} is not global", address.mem);
                 Ok(())
             }
+            Stmt::Copy(Transfer { to, from, cells, when, reads }) => {
+                let (cell, source) = (self.for_matrices(to)?.cell, self.memory(from)?);
+                require!(
+                    matches!(source.space, Space::Global { writable: false, .. }),
+                    "{} is not read-only",
+                    from.mem
+                );
+                require!(
+                    source.cell == cell && [4, 8, 16].contains(&(cells * cell.bytes())),
+                    "it cannot copy these cells"
+                );
+                self.expect(&[when, reads], Ty::Pred)
+            }
+            Stmt::LoadMatrices { ref to, address, transposed } => {
+                let cell = self.for_matrices(address)?.cell;
+                require!(cell == Cell::U16 || cell == Cell::F32 && !transposed, "there are no such matrices of {cell}");
+                require!([1, 2, 4].contains(&to.len()), "it cannot load {} matrices", to.len());
+                self.expect(to, cell.ty())
+            }
+            Stmt::Multiply(ref multiply) => self.multiply(multiply),
+            Stmt::Check { inside, .. } => self.expect(&[inside], Ty::Pred),
             Stmt::Shuffle { to, value, lane, width } => {
                 self.expect(&[value], self.kernel.regs[to])?;
                 self.expect(&[lane], Ty::I32)?;
                 self.lanes(width)
             }
             Stmt::Barrier(Team::Lanes(width)) => self.lanes(width),
-            Stmt::Barrier(_) | Stmt::Poll => Ok(()),
+            Stmt::Barrier(_) | Stmt::Await(_) | Stmt::Poll => Ok(()),
             Stmt::If { condition, .. } | Stmt::Loop { condition, .. } => self.expect(&[condition], Ty::Pred),
         }
     }
@@ -154,7 +176,7 @@ impl Verifier<'_> {
         Ok(())
     }
 
-    fn access(&self, Address { mem, index, .. }: Address, values: &[Reg]) -> Check<Memory> {
+    fn memory(&self, Address { mem, index, .. }: Address) -> Check<Memory> {
         let Some(&memory) = self.kernel.mems.get(mem) else { return Err(format!("{mem} is not declared")) };
         match memory.space {
             Space::Global { param, .. } => require!(param < self.kernel.params, "there is no argument {param}"),
@@ -162,6 +184,11 @@ impl Verifier<'_> {
             Space::Local => {}
         }
         require!(is_integer(self.kernel.regs[index]), "the index is {}", self.kernel.regs[index]);
+        Ok(memory)
+    }
+
+    fn access(&self, address: Address, values: &[Reg]) -> Check<Memory> {
+        let memory = self.memory(address)?;
         let (count, cell) = (values.len(), memory.cell);
         require!(count.is_power_of_two() && count * cell.bytes() <= 16, "{count} cells of {cell} are not a vector");
         self.expect(values, cell.ty())?;
@@ -172,6 +199,55 @@ impl Verifier<'_> {
         let memory = self.access(address, values)?;
         require!(!matches!(memory.space, Space::Global { writable: false, .. }), "{} is read-only", address.mem);
         Ok(memory)
+    }
+
+    fn atomic(&self, op: Option<Atomic>, address: Address, value: Reg) -> Check {
+        let Memory { space, cell, .. } = self.write(address, &[value])?;
+        require!(space != Space::Local, "local memory has no atomics");
+        let exists = matches!(cell, Cell::I32 | Cell::I64) || (op == Some(Atomic::Add) && cell.ty().is_float());
+        require!(exists, "there is no atomic {} of {cell}", op.map_or("swap", Atomic::name));
+        Ok(())
+    }
+
+    fn for_matrices(&self, address: Address) -> Check<Memory> {
+        require!(self.target.matrix_units.is_some(), "the target has no matrix units");
+        let memory = self.memory(address)?;
+        require!(matches!(memory.space, Space::Shared { .. }), "{} is not shared", address.mem);
+        Ok(memory)
+    }
+
+    fn multiply(&self, multiply: &Multiply) -> Check {
+        let Multiply { factor, to, sums, steps } = multiply;
+        let units = self.target.matrix_units.ok_or("the target has no matrix units")?;
+        let is_grouped = multiply.is_grouped();
+        let group = if is_grouped { units.group.ok_or("the target has no warp groups")? } else { 1 };
+        require!(
+            self.kernel.block_threads.is_multiple_of(group as u32 * self.target.warp),
+            "a warp group is not whole"
+        );
+        let fits = sums.len().is_multiple_of(4) && (4..=if is_grouped { 128 } else { 4 }).contains(&sums.len());
+        require!(fits && to.len() == sums.len() && !steps.is_empty(), "it has the wrong number of sums or steps");
+        self.expect(&[&to[..], sums].concat(), factor.sum())?;
+        for (side, operand) in steps.iter().flat_map(|step| step.iter().enumerate()) {
+            match operand {
+                Operand::Fragment(regs) => {
+                    require!(regs.len() == factor.registers() * (2 - side), "a fragment has {} registers", regs.len());
+                    require!(side == 0 || !is_grouped, "a warp group's right factor must be a tile");
+                    self.expect(regs, factor.cell().ty())?;
+                }
+                Operand::Tile(tile) => {
+                    let Memory { space, cell, .. } = self.for_matrices(tile.address)?;
+                    require!(cell == Cell::U16 && cell == factor.cell(), "there are no tiles of {factor} in {cell}");
+                    let is_aligned =
+                        matches!(space, Space::Shared { offset } if offset.is_multiple_of(Tile::ALIGNMENT));
+                    require!(
+                        is_aligned && [16, 32, 64].contains(&tile.width),
+                        "a tile is misaligned, or of no known width"
+                    );
+                }
+            }
+        }
+        Ok(())
     }
 
     fn expr(&self, ty: Ty, expr: Expr) -> Check {
@@ -187,6 +263,7 @@ impl Verifier<'_> {
                     Popcount | Clz => is_integer(ty),
                     Abs | Sqrt | Floor | Ceil | Trunc | RoundEven => ty.is_float(),
                     Exp2Approx | RcpApprox | RsqrtApprox => ty == Ty::F32 && self.target.special_functions,
+                    RoundTf32 => ty == Ty::F32 && self.target.matrix_units.is_some(),
                 }
             }
             Expr::Binary(op, a, b) => {
@@ -227,6 +304,10 @@ impl Verifier<'_> {
                 };
                 require!(exists, "there is no such cast from {from} to {ty}");
                 true
+            }
+            Expr::Pair(factor, a, b) => {
+                self.expect(&[a, b], Ty::F32)?;
+                ty == Ty::I32 && factor.cell() == Cell::U16 && self.target.matrix_units.is_some()
             }
             Expr::Get(var) => {
                 require!(self.set.contains(var), "{var} is read before it is set");

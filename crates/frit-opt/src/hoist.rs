@@ -103,8 +103,12 @@ impl Hoister<'_> {
 
     /// The outermost level that an op's kind and regions allow it.
     fn pinned_level(&self, op: &Op, level: usize) -> usize {
-        let is_fixed =
-            |op: &Op| matches!(op.kind, OpKind::While | OpKind::Case | OpKind::Barrier | OpKind::Callback { .. });
+        let is_fixed = |op: &Op| {
+            matches!(
+                op.kind,
+                OpKind::While | OpKind::Case | OpKind::Grid { .. } | OpKind::Barrier | OpKind::Callback { .. }
+            )
+        };
         if is_fixed(op) || op.regions.iter().flat_map(|region| &region.ops).any(|op| !is_node(&op.kind, &op.regions)) {
             return level;
         }

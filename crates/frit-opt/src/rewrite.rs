@@ -144,6 +144,10 @@ impl Rewriter<'_> {
         let operands = self.values(&op.operands);
         match op.kind {
             OpKind::While => return self.while_loop(op, operands),
+            OpKind::Grid { programs: programs @ 1.., .. } => {
+                let body = self.region_assuming(&op.regions[0], &[(0, Range::between(0, programs as i128 - 1))]);
+                return self.b.emit(op.kind.clone(), &operands, vec![body], &types(self.source, &op.results));
+            }
             OpKind::Case => {
                 let (index, last) = (self.b.range(operands[0]), op.regions.len() - 1);
                 if index.high < 0 || index.low >= last as i128 || last == 0 {

@@ -1,6 +1,6 @@
 //! Unrolls short counted loops, so that their indices become constants.
 
-use frit_ir::{OpKind, Program, Region, Value};
+use frit_ir::{Op, OpKind, Program, Region, Value};
 use rustc_hash::FxHashMap;
 
 use crate::rewrite::{Scalars, rewrite};
@@ -10,9 +10,11 @@ const MAX_TRIPS: u64 = 8;
 /// The most ops that a loop may unroll to, counting the loops inside it as they will be after unrolling.
 const MAX_OPS: usize = 640;
 
+const MIN_TILE: usize = 1024;
+
 pub(crate) fn unroll(program: Program) -> Program {
     let mut chosen = FxHashMap::default();
-    choose(&program.body, &Scalars::of(&program), &mut chosen);
+    choose(&program, &program.body, &Scalars::of(&program), &mut chosen);
     if chosen.is_empty() {
         return program;
     }
@@ -24,18 +26,25 @@ pub(crate) fn unroll(program: Program) -> Program {
 }
 
 /// Records the trips of each loop to unroll under its first result. Returns the region's size afterwards.
-fn choose(region: &Region, scalars: &Scalars, chosen: &mut FxHashMap<Value, u64>) -> usize {
+fn choose(program: &Program, region: &Region, scalars: &Scalars, chosen: &mut FxHashMap<Value, u64>) -> usize {
     let mut total = 0;
     for op in &region.ops {
-        let inside: usize = op.regions.iter().map(|region| choose(region, scalars, chosen)).sum();
+        let inside: usize = op.regions.iter().map(|region| choose(program, region, scalars, chosen)).sum();
         let counter = if op.kind == OpKind::While { frit_ir::counter(op, |value| scalars.get(value)) } else { None };
         total += match counter.map(|counter| counter.trips) {
             Some(trips) if trips <= 1 || (trips <= MAX_TRIPS && trips as usize * inside <= MAX_OPS) => {
                 chosen.insert(op.results[0], trips);
                 trips as usize * inside
             }
+            _ if is_tiled(program, op) => MAX_OPS,
             _ => 1 + inside,
         };
     }
     total
+}
+
+/// Whether an op is a product that a kernel would write much code for, and whose factors a loop can fetch ahead.
+fn is_tiled(program: &Program, op: &Op) -> bool {
+    let is_large = |&value: &Value| program.types[value].elements() >= MIN_TILE;
+    matches!(op.kind, OpKind::Dot(_)) && op.operands.iter().chain(&op.results).all(is_large)
 }

@@ -4,7 +4,9 @@
 //! grid stay in memory.
 
 use cranelift_entity::SecondaryMap;
-use frit_kernel::{Address, Atomic, Expr, Kernel, Mem, Reg, Stmt, Team, Ty, Var};
+use frit_kernel::{
+    Address, Atomic, Exchange, Expr, Factor, Kernel, Mem, Operand, Reg, Stmt, Target, Team, Tile, Transfer, Ty, Var,
+};
 
 use crate::lanes::{self, Compute, LANES, Row, RowId};
 use crate::races::Kind;
@@ -26,6 +28,18 @@ pub enum Instruction {
         from: RowId,
     },
     Access(Box<Access>),
+    Copy(Box<Copy>),
+    Await(usize),
+    LoadMatrices {
+        to: Vec<RowId>,
+        from: Pointer,
+        transposed: bool,
+    },
+    Multiply(Box<Multiply>),
+    Check {
+        inside: RowId,
+        origin: u32,
+    },
     Shuffle {
         to: RowId,
         value: RowId,
@@ -54,13 +68,41 @@ pub enum Instruction {
     Join,
 }
 
-pub struct Access {
-    pub action: Action,
+/// An address in each lane.
+#[derive(Clone, Copy)]
+pub struct Pointer {
     pub mem: Mem,
     pub index: RowId,
     pub index_ty: Ty,
     pub offset: i64,
+}
+
+pub struct Access {
+    pub action: Action,
+    pub at: Pointer,
     pub values: Vec<RowId>,
+    /// Where an atomic leaves what its cell held.
+    pub before: Option<RowId>,
+}
+
+pub struct Copy {
+    pub to: Pointer,
+    pub from: Pointer,
+    pub cells: usize,
+    pub when: RowId,
+    pub reads: RowId,
+}
+
+pub struct Multiply {
+    pub factor: Factor,
+    pub to: Vec<RowId>,
+    pub sums: Vec<RowId>,
+    pub steps: Vec<[Matrix; 2]>,
+}
+
+pub enum Matrix {
+    Fragment(Vec<RowId>),
+    Tile(Pointer, Tile),
 }
 
 #[derive(Clone, Copy)]
@@ -68,6 +110,7 @@ pub enum Action {
     Load,
     Store,
     Atomic(Atomic),
+    SwapIfEqual(RowId),
 }
 
 impl Action {
@@ -75,7 +118,7 @@ impl Action {
         match self {
             Self::Load => Kind::Read,
             Self::Store => Kind::Write,
-            Self::Atomic(_) => Kind::Atomic,
+            Self::Atomic(_) | Self::SwapIfEqual(_) => Kind::Atomic,
         }
     }
 }
@@ -83,6 +126,8 @@ impl Action {
 pub struct Program {
     pub kernel: Kernel,
     pub cooperative: bool,
+    /// The warps in a warp group.
+    pub group: usize,
     pub code: Vec<Instruction>,
     /// A fresh register file, with the constants in place.
     pub rows: Vec<Row>,
@@ -91,12 +136,13 @@ pub struct Program {
 }
 
 /// The kernel must have been verified.
-pub fn decode(kernel: &Kernel) -> Program {
+pub fn decode(kernel: &Kernel, target: &Target) -> Program {
     let mut decoder = Decoder {
         kernel,
         program: Program {
             kernel: kernel.clone(),
             cooperative: kernel.is_cooperative(),
+            group: target.matrix_units.and_then(|units| units.group).unwrap_or(1),
             code: vec![],
             rows: vec![[0; LANES]; 2],
             accessed: SecondaryMap::new(),
@@ -177,9 +223,31 @@ impl Decoder<'_> {
                 Instruction::Compute(compute.expect("the expression has operands"), rows)
             }
             Stmt::Set(var, value) => Instruction::Set { to: self.var(var), from: self.regs[value] },
-            Stmt::Load(ref to, address) => self.access(Action::Load, address, to),
-            Stmt::Store(address, ref values) => self.access(Action::Store, address, values),
-            Stmt::Atomic(op, address, value) => self.access(Action::Atomic(op), address, &[value]),
+            Stmt::Load(ref to, address) => self.access(Action::Load, address, to, None),
+            Stmt::Store(address, ref values) => self.access(Action::Store, address, values, None),
+            Stmt::Atomic(op, address, value) => self.access(Action::Atomic(op), address, &[value], None),
+            Stmt::Exchange { to, how, address, value } => {
+                let action = match how {
+                    Exchange::Combine(op) => Action::Atomic(op),
+                    Exchange::IfEqual(expected) => Action::SwapIfEqual(self.regs[expected]),
+                };
+                self.access(action, address, &[value], Some(self.regs[to]))
+            }
+            Stmt::Copy(Transfer { to, from, cells, when, reads }) => {
+                let (to, from) = (self.pointer(to, Kind::Write), self.pointer(from, Kind::Read));
+                Instruction::Copy(Box::new(Copy { to, from, cells, when: self.regs[when], reads: self.regs[reads] }))
+            }
+            Stmt::Await(batches) => Instruction::Await(batches as usize),
+            Stmt::LoadMatrices { ref to, address, transposed } => {
+                Instruction::LoadMatrices { to: self.rows(to), from: self.pointer(address, Kind::Read), transposed }
+            }
+            Stmt::Multiply(ref multiply) => {
+                let steps =
+                    multiply.steps.iter().map(|step| step.each_ref().map(|operand| self.matrix(operand))).collect();
+                let (to, sums) = (self.rows(&multiply.to), self.rows(&multiply.sums));
+                Instruction::Multiply(Box::new(Multiply { factor: multiply.factor, to, sums, steps }))
+            }
+            Stmt::Check { inside, origin } => Instruction::Check { inside: self.regs[inside], origin },
             Stmt::Shuffle { to, value, lane, width } => {
                 Instruction::Shuffle { to: self.regs[to], value: self.regs[value], lane: self.regs[lane], width }
             }
@@ -212,10 +280,25 @@ impl Decoder<'_> {
         self.program.code.push(instruction);
     }
 
-    fn access(&mut self, action: Action, Address { mem, index, offset }: Address, values: &[Reg]) -> Instruction {
-        self.program.accessed[mem][action.kind() as usize] = true;
-        let (index_ty, values) = (self.kernel.regs[index], values.iter().map(|&reg| self.regs[reg]).collect());
-        Instruction::Access(Box::new(Access { action, mem, index: self.regs[index], index_ty, offset, values }))
+    fn access(&mut self, action: Action, address: Address, values: &[Reg], before: Option<RowId>) -> Instruction {
+        let at = self.pointer(address, action.kind());
+        Instruction::Access(Box::new(Access { action, at, values: self.rows(values), before }))
+    }
+
+    fn pointer(&mut self, Address { mem, index, offset }: Address, kind: Kind) -> Pointer {
+        self.program.accessed[mem][kind as usize] = true;
+        Pointer { mem, index: self.regs[index], index_ty: self.kernel.regs[index], offset }
+    }
+
+    fn matrix(&mut self, operand: &Operand) -> Matrix {
+        match operand {
+            Operand::Fragment(regs) => Matrix::Fragment(self.rows(regs)),
+            Operand::Tile(tile) => Matrix::Tile(self.pointer(tile.address, Kind::Read), *tile),
+        }
+    }
+
+    fn rows(&self, regs: &[Reg]) -> Vec<RowId> {
+        regs.iter().map(|&reg| self.regs[reg]).collect()
     }
 
     /// Keeps a place for a jump whose destination is not yet known.

@@ -104,7 +104,8 @@ fn agree(a: (&Warp, Stop), b: (&Warp, Stop)) -> Result<(), Fault> {
         ((waiting, Stop::Barrier { team, .. }), (absent, stop))
         | ((absent, stop), (waiting, Stop::Barrier { team, .. })) => {
             let fate = if stop == Stop::Finished { "has finished" } else { "waits at another" };
-            Err(format!("{} reaches a {team} barrier without {}, which {fate}", waiting.thread(0), absent.thread(0)))
+            Err(format!("{} reaches a {team} barrier without {}, which {fate}", waiting.thread(0), absent.thread(0))
+                .into())
         }
         _ => Ok(()),
     }

@@ -1,7 +1,7 @@
 //! Pure operations on a whole warp. Each opcode and type gets its own copy of the lane loop, in which the compiler
 //! reduces [`eval`] to the few instructions that apply.
 
-use frit_kernel::{Binary, Cast, Expr, Ty, Unary, eval};
+use frit_kernel::{Binary, Cast, Expr, Factor, Ty, Unary, eval};
 use frit_types::Direction;
 
 /// The widest warp that can be simulated.
@@ -85,7 +85,7 @@ pub fn compute(expr: Expr, from: Ty, ty: Ty) -> Option<Compute> {
     Some(match expr {
         Expr::Const(_) | Expr::Thread | Expr::Block | Expr::Get(_) => return None,
         Expr::Unary(op, _) => specialise!(TY: Ty = ty => specialise!(
-            OP: Unary[Neg Not Popcount Clz Abs Sqrt Floor Ceil Trunc RoundEven Exp2Approx RcpApprox RsqrtApprox] = op
+            OP: Unary[Neg Not Popcount Clz Abs Sqrt Floor Ceil Trunc RoundEven Exp2Approx RcpApprox RsqrtApprox RoundTf32] = op
             => lanewise!(|a, _, _| eval::unary(OP, TY, a))
         )),
         Expr::Binary(op, ..) => specialise!(TY: Ty = ty => specialise!(
@@ -100,6 +100,9 @@ pub fn compute(expr: Expr, from: Ty, ty: Ty) -> Option<Compute> {
         }
         Expr::Fma(..) if ty == Ty::F32 => lanewise!(fma_f32),
         Expr::Fma(..) => lanewise!(|a, b, c| eval::fma(Ty::F64, a, b, c)),
+        Expr::Pair(factor, ..) => {
+            specialise!(OP: Factor[F16 BF16 TF32 F64] = factor => lanewise!(|a, b, _| eval::pair(OP, a, b)))
+        }
         Expr::Select(..) => lanewise!(|condition, a, b| b ^ ((a ^ b) & condition.wrapping_neg())),
         Expr::Cast(cast, _) => specialise!(FROM: Ty = from => specialise!(TO: Ty = ty => specialise!(
             OP: Cast[Signed Unsigned Bits ToF16 FromF16 ToBF16] = cast

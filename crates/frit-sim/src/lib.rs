@@ -4,7 +4,8 @@
 //! - an access that is out of bounds or misaligned, and a write to memory that the kernel takes as read-only;
 //! - a buffer that is freed, or smaller than the kernel's view of it;
 //! - a data race on shared or global memory, even between lanes of a warp and even if both write the same value;
-//! - a barrier or shuffle that only part of its team reaches, and a cooperative grid that could not be resident.
+//! - a barrier or shuffle that only part of its team reaches, and a cooperative grid that could not be resident;
+//! - a use of what an unfinished copy writes.
 //!
 //! Fresh memory holds garbage, which may be loaded. Work is done when it is queued, so a launch returns its own fault.
 
@@ -12,6 +13,7 @@ mod decode;
 mod grid;
 mod heap;
 mod lanes;
+mod matrix;
 mod memory;
 mod races;
 mod warp;
@@ -21,7 +23,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cranelift_entity::PrimaryMap;
 use frit_kernel::{Kernel, KernelId, Target};
 use frit_runtime::{Device, DevicePtr, Fence, Interrupts, KernelReport, Loading, Module};
-use frit_types::{Error, Result};
+use frit_types::{Error, Frame, Result};
 
 use crate::decode::{Program, decode};
 use crate::grid::{Grid, Order};
@@ -31,8 +33,18 @@ use crate::races::Shadow;
 
 const DEFAULT_MEMORY: usize = 4 << 30;
 
-/// What a kernel did wrong, in words.
-type Fault = String;
+/// What a kernel did wrong.
+struct Fault {
+    finding: String,
+    /// Where in the program, if the mistake is the program's and not the compiler's.
+    origin: Option<u32>,
+}
+
+impl From<String> for Fault {
+    fn from(finding: String) -> Self {
+        Self { finding, origin: None }
+    }
+}
 
 struct State {
     heap: Heap,
@@ -118,7 +130,7 @@ impl Device for SimDevice {
         Ok(())
     }
 
-    fn load(&self, kernels: &[Kernel], _: &Loading) -> Result<Box<dyn Module>> {
+    fn load(&self, kernels: &[Kernel], loading: &Loading) -> Result<Box<dyn Module>> {
         let Target { warp, max_block_threads, .. } = self.target;
         if warp as usize > lanes::LANES || max_block_threads > races::MAX_BLOCK_THREADS {
             let message = format!("cannot simulate warps of {warp} lanes in blocks of {max_block_threads} threads");
@@ -126,7 +138,8 @@ impl Device for SimDevice {
         }
         kernels.iter().try_for_each(|kernel| frit_kernel::verify(kernel, &self.target))?;
         Ok(Box::new(SimModule {
-            programs: kernels.iter().map(decode).collect(),
+            programs: kernels.iter().map(|kernel| decode(kernel, &self.target)).collect(),
+            lines: loading.lines.clone(),
             warp,
             state: self.state.clone(),
             interrupts: self.interrupts.clone(),
@@ -145,6 +158,7 @@ impl Device for SimDevice {
 
 struct SimModule {
     programs: PrimaryMap<KernelId, Program>,
+    lines: Vec<Vec<Option<Frame>>>,
     warp: u32,
     state: Arc<Mutex<State>>,
     interrupts: Arc<Interrupts>,
@@ -155,9 +169,19 @@ impl Module for SimModule {
         let (program, watch) = (&self.programs[kernel], self.interrupts.watch());
         let State { heap, shadow, order } = &mut *lock(&self.state);
         let outcome = Memories::bind(program, args, heap, shadow)
+            .map_err(Fault::from)
             .and_then(|memories| Grid { program, memories, order, warp: self.warp, watch }.run());
         watch.check()?;
-        outcome.map_err(|fault| Error::Bug(format!("kernel {} ({kernel}) is faulty: {fault}", program.kernel.name)))
+        outcome.map_err(|Fault { finding, origin }| {
+            let Some(origin) = origin else {
+                return Error::Bug(format!("kernel {} ({kernel}) is faulty: {finding}", program.kernel.name));
+            };
+            let line = self.lines.get(kernel.as_u32() as usize).and_then(|lines| lines.get(origin as usize)?.as_ref());
+            Error::Invalid(format!(
+                "the kernel at {} has {finding}",
+                line.map_or("an unknown place".into(), Frame::to_string)
+            ))
+        })
     }
 
     fn report(&self, kernel: KernelId) -> KernelReport {

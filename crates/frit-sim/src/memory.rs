@@ -5,10 +5,10 @@ use frit_kernel::{Atomic, Binary, Mem, Memory, Space, eval};
 use frit_runtime::DevicePtr;
 
 use crate::Fault;
-use crate::decode::{Access, Action, Program};
+use crate::decode::{Access, Action, Pointer, Program};
 use crate::heap::{Heap, Place, poison};
 use crate::lanes::{LANES, Mask, Row, active};
-use crate::races::{Event, Kind, Region, Shadow, ThreadId, Time};
+use crate::races::{Event, Kind, Region, Shadow, Time};
 use crate::warp::Warp;
 
 /// Where a memory lies. Outside global memory only `place.offset` counts.
@@ -37,7 +37,7 @@ impl Shared {
 }
 
 pub struct Memories<'a> {
-    program: &'a Program,
+    pub program: &'a Program,
     heap: &'a mut Heap,
     pub shadow: &'a mut Shadow,
     views: SecondaryMap<Mem, View>,
@@ -53,7 +53,7 @@ impl<'a> Memories<'a> {
         args: &[DevicePtr],
         heap: &'a mut Heap,
         shadow: &'a mut Shadow,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, String> {
         let kernel = &program.kernel;
         if args.len() != kernel.params {
             return Err(format!("it takes {} arguments, and was given {}", kernel.params, args.len()));
@@ -93,7 +93,7 @@ impl<'a> Memories<'a> {
     }
 
     /// Gives one region to the first of the sorted global memories and all that overlap it. Returns the others.
-    fn bind_overlapping<'m>(&mut self, sorted: &'m [Mem]) -> Result<&'m [Mem], Fault> {
+    fn bind_overlapping<'m>(&mut self, sorted: &'m [Mem]) -> Result<&'m [Mem], String> {
         let Program { kernel, accessed, .. } = self.program;
         let start = self.views[sorted[0]].place;
         let (mut end, mut count) = (start, 0);
@@ -131,50 +131,74 @@ impl<'a> Memories<'a> {
         Shared { bytes: vec![0; size], region, born: 0 }
     }
 
+    pub fn cell_bytes(&self, mem: Mem) -> usize {
+        self.program.kernel.mems[mem].cell.bytes()
+    }
+
     fn describe(&self, mem: Mem) -> String {
         format!("{mem} ({})", self.program.kernel.mems[mem])
     }
 
-    pub fn access(&mut self, access: &Access, warp: &mut Warp, shared: &mut Shared) -> Result<(), Fault> {
-        let (memory, view) = (self.program.kernel.mems[access.mem], self.views[access.mem]);
-        let (kind, width, count) = (access.action.kind(), memory.cell.bytes(), access.values.len());
-        let cells = warp.rows[access.index as usize]
-            .map(|index| eval::signed(access.index_ty, index).wrapping_add(access.offset) as usize);
-        let thread = |lane: usize| ThreadId::new(warp.block, warp.first_thread + lane as u32);
+    /// Checks and records an access of `count` cells from each of `cells`, by the lanes in `mask`. Gives the memory's bytes,
+    /// unless it is local.
+    pub fn touch<'s>(
+        &'s mut self,
+        Touch { kind, mem, cells, count, mask }: Touch<'_>,
+        warp: &Warp,
+        shared: &'s mut Shared,
+    ) -> Result<&'s mut [u8], Fault> {
+        let (memory, view) = (self.program.kernel.mems[mem], self.views[mem]);
+        let width = memory.cell.bytes();
         let describe = |lane: usize| {
-            let (thread, cell) = (thread(lane), cells[lane] as i64);
+            let (thread, cell) = (warp.thread(lane), cells[lane] as i64);
             let cells = if count == 1 { format!("cell {cell}") } else { format!("{count} cells from cell {cell}") };
-            format!("the {kind} by {thread} of {cells} of {} ({memory})", access.mem)
+            format!("the {kind} by {thread} of {cells} of {mem} ({memory})")
         };
 
         let limit = if kind == Kind::Read { memory.bytes() / width } else { memory.cells };
         let starts = (limit + 1).saturating_sub(count);
-        if let Some(lane) = active(warp.mask).find(|&lane| cells[lane] >= starts || cells[lane] & (count - 1) != 0) {
+        if let Some(lane) = active(mask).find(|&lane| cells[lane] >= starts || cells[lane] & (count - 1) != 0) {
             let problem = if cells[lane] >= starts { "out of bounds" } else { "misaligned" };
-            return Err(format!("{} is {problem}", describe(lane)));
+            return Err(format!("{} is {problem}", describe(lane)).into());
         }
 
-        let (bytes, lane_stride, watched) = match memory.space {
-            Space::Global { .. } => {
-                (self.heap.tail(view.place), 0, view.region.map(|region| (region, warp.history.grid)))
+        let (bytes, watched, origin) = match memory.space {
+            Space::Global { .. } if mask != 0 => {
+                (self.heap.tail(view.place), view.region.map(|region| (region, warp.history.grid)), warp.origin)
             }
-            Space::Shared { offset } => (&mut shared.bytes[offset..], 0, Some((shared.region, shared.born))),
-            Space::Local => {
-                let stride = warp.local.len() / LANES;
-                (&mut warp.local[view.place.offset..], stride, None)
-            }
+            Space::Shared { offset } => (&mut shared.bytes[offset..], Some((shared.region, shared.born)), None),
+            _ => (&mut [][..], None, None),
         };
-        if let Some((region, born)) = watched {
-            for lane in active(warp.mask) {
-                let first = (view.region_offset + cells[lane] * width) >> view.granule_shift;
-                let granules = first..first + ((count * width) >> view.granule_shift);
-                let event = Event { kind, thread: thread(lane), lane, history: &warp.history, born };
-                if let Err((earlier, other)) = self.shadow.record(&region, granules, &event) {
-                    return Err(format!("{} races with the {earlier} by {other}", describe(lane)));
-                }
+        let Some((region, born)) = watched else { return Ok(bytes) };
+        for lane in active(mask) {
+            let first = (view.region_offset + cells[lane] * width) >> view.granule_shift;
+            let granules = first..first + ((count * width) >> view.granule_shift);
+            let event = Event { kind, thread: warp.thread(lane), lane, history: &warp.history, born };
+            if let Err((earlier, other)) = self.shadow.record(&region, granules, &event) {
+                let finding = match origin {
+                    Some(_) => {
+                        format!("a race: its {kind} of element {} meets another thread's {earlier}", cells[lane])
+                    }
+                    None => format!("{} races with the {earlier} by {other}", describe(lane)),
+                };
+                return Err(Fault { finding, origin });
             }
         }
+        Ok(bytes)
+    }
 
+    pub fn access(&mut self, access: &Access, warp: &mut Warp, shared: &mut Shared) -> Result<(), Fault> {
+        let (mem, cells) = (access.at.mem, warp.cells(access.at));
+        let (memory, local_offset) = (self.program.kernel.mems[mem], self.views[mem].place.offset);
+        let touch =
+            Touch { kind: access.action.kind(), mem, cells: &cells, count: access.values.len(), mask: warp.mask };
+        let (mut bytes, mut lane_stride) = (self.touch(touch, warp, shared)?, 0);
+        if memory.space == Space::Local {
+            lane_stride = warp.local.len() / LANES;
+            bytes = &mut warp.local[local_offset..];
+        }
+
+        let width = memory.cell.bytes();
         let transfer = match width {
             1 => transfer::<1>,
             2 => transfer::<2>,
@@ -183,20 +207,43 @@ impl<'a> Memories<'a> {
         };
         let offsets = std::array::from_fn(|lane| cells[lane].wrapping_mul(width).wrapping_add(lane * lane_stride));
         for (position, &row) in access.values.iter().enumerate() {
-            let row = &mut warp.rows[row as usize];
-            transfer(access.action, &memory, &mut bytes[position * width..], &offsets, row, warp.mask);
+            transfer(
+                access,
+                &memory,
+                &mut bytes[position * width..],
+                &offsets,
+                &mut warp.rows,
+                row as usize,
+                warp.mask,
+            );
         }
         Ok(())
     }
 }
 
+pub struct Touch<'a> {
+    pub kind: Kind,
+    pub mem: Mem,
+    pub cells: &'a [usize; LANES],
+    pub count: usize,
+    pub mask: Mask,
+}
+
+impl Warp {
+    /// The cell that each lane points at.
+    pub fn cells(&self, Pointer { index, index_ty, offset, .. }: Pointer) -> [usize; LANES] {
+        self.rows[index as usize].map(|index| eval::signed(index_ty, index).wrapping_add(offset) as usize)
+    }
+}
+
 /// Moves one cell of `N` bytes for each active lane.
 fn transfer<const N: usize>(
-    action: Action,
+    access: &Access,
     memory: &Memory,
     bytes: &mut [u8],
     offsets: &[usize; LANES],
-    row: &mut Row,
+    rows: &mut [Row],
+    row: usize,
     mask: Mask,
 ) {
     let read = |bytes: &[u8], lane: usize| {
@@ -207,12 +254,18 @@ fn transfer<const N: usize>(
     let write = |bytes: &mut [u8], lane: usize, value: u64| {
         bytes[offsets[lane]..][..N].copy_from_slice(&value.to_le_bytes()[..N]);
     };
-    match action {
-        Action::Load => active(mask).for_each(|lane| row[lane] = read(bytes, lane)),
-        Action::Store => active(mask).for_each(|lane| write(bytes, lane, row[lane])),
-        Action::Atomic(op) => active(mask).for_each(|lane| {
-            let combined = eval::binary(combiner(op), memory.cell.ty(), read(bytes, lane), row[lane]);
-            write(bytes, lane, combined);
+    match access.action {
+        Action::Load => active(mask).for_each(|lane| rows[row][lane] = read(bytes, lane)),
+        Action::Store => active(mask).for_each(|lane| write(bytes, lane, rows[row][lane])),
+        action => active(mask).for_each(|lane| {
+            let (old, value) = (read(bytes, lane), rows[row][lane]);
+            let new = match action {
+                Action::Atomic(op) => eval::binary(combiner(op), memory.cell.ty(), old, value),
+                Action::SwapIfEqual(expected) if rows[expected as usize][lane] == old => value,
+                _ => old,
+            };
+            write(bytes, lane, new);
+            access.before.into_iter().for_each(|before| rows[before as usize][lane] = old);
         }),
     }
 }

@@ -7,6 +7,7 @@ use crate::Fault;
 use crate::decode::{BLOCK, Instruction, Program, THREAD};
 use crate::heap::poison;
 use crate::lanes::{LANES, Mask, Row, active, ballot};
+use crate::matrix::InFlight;
 use crate::memory::{Memories, Shared};
 use crate::races::{History, ThreadId};
 
@@ -25,6 +26,11 @@ pub struct Warp {
     pub local: Vec<u8>,
     pub mask: Mask,
     pub history: History,
+    /// Of the last [`Stmt::Check`](frit_kernel::Stmt::Check).
+    pub origin: Option<u32>,
+    /// The unfinished copies, each with the number of its batch, and the number of batches so far.
+    pub copies: Vec<(usize, InFlight)>,
+    pub batches: usize,
     width: u32,
     pc: usize,
     /// For each open branch or loop, the lanes that entered it and those that wait for its `else`.
@@ -36,7 +42,7 @@ fn low_lanes(count: u32) -> Mask {
 }
 
 fn heed(watch: Watch) -> Result<(), Fault> {
-    if watch.is_interrupted() { Err("it was interrupted".into()) } else { Ok(()) }
+    if watch.is_interrupted() { Err(String::from("it was interrupted").into()) } else { Ok(()) }
 }
 
 impl Warp {
@@ -45,7 +51,20 @@ impl Warp {
         rows[THREAD as usize] = std::array::from_fn(|lane| u64::from(first_thread) + lane as u64);
         let local = vec![0; program.kernel.local_bytes() * LANES];
         let (mask, history) = (low_lanes(width), History::default());
-        Self { block: 0, first_thread, rows, local, mask, history, width, pc: 0, saved: vec![] }
+        Self {
+            block: 0,
+            first_thread,
+            rows,
+            local,
+            mask,
+            history,
+            origin: None,
+            copies: vec![],
+            batches: 0,
+            width,
+            pc: 0,
+            saved: vec![],
+        }
     }
 
     /// Starts again, as part of another block.
@@ -78,6 +97,25 @@ impl Warp {
                     self.rows[to as usize] = self.rows[from as usize];
                 }
                 Instruction::Access(ref access) => memories.access(access, self, shared)?,
+                Instruction::Copy(ref copy) => self.start_copy(copy, memories, shared)?,
+                Instruction::Await(spared) => self.await_copies(spared, memories, shared)?,
+                Instruction::LoadMatrices { ref to, from, transposed } => {
+                    self.require_whole(self.width, || "a load of matrices".into())?;
+                    self.load_matrices(to, from, transposed, memories, shared)?;
+                }
+                Instruction::Multiply(ref multiply) => {
+                    self.require_whole(self.width, || "a product of matrices".into())?;
+                    self.multiply(multiply, memories, shared)?;
+                }
+                Instruction::Check { inside, origin } => {
+                    self.origin = Some(origin);
+                    if self.mask & !ballot(&self.rows[inside as usize]) != 0 {
+                        return Err(Fault {
+                            finding: "an access that is out of bounds and not masked off".into(),
+                            origin: self.origin,
+                        });
+                    }
+                }
                 Instruction::Shuffle { to, value, lane, width } => {
                     self.rows[to as usize] =
                         self.shuffle(&self.rows[value as usize], &self.rows[lane as usize], width)?;
@@ -107,6 +145,9 @@ impl Warp {
                 Instruction::Join => self.mask = self.saved.pop().expect("a branch or loop is open").0,
             }
         }
+        if !self.copies.is_empty() {
+            return Err(format!("{} ends before its copies do", self.thread(0)).into());
+        }
         Ok(Stop::Finished)
     }
 
@@ -123,7 +164,7 @@ impl Warp {
         for lane in active(self.mask) {
             let source = sources[lane];
             if source >= width.into() {
-                return Err(format!("{} shuffles from lane {} of {width}", self.thread(lane), source as i32));
+                return Err(format!("{} shuffles from lane {} of {width}", self.thread(lane), source as i32).into());
             }
             result[lane] = values[lane & !(width as usize - 1) | source as usize];
         }
@@ -137,7 +178,9 @@ impl Warp {
         }
         for team in (0..self.width).step_by(width as usize).map(|first| low_lanes(width) << first) {
             if let (Some(present), Some(absent)) = (active(team & self.mask).next(), active(team & !self.mask).next()) {
-                return Err(format!("{} reaches {} without {}", self.thread(present), what(), self.thread(absent)));
+                return Err(
+                    format!("{} reaches {} without {}", self.thread(present), what(), self.thread(absent)).into()
+                );
             }
         }
         Ok(())

@@ -4,6 +4,7 @@
 //! Shapes are checked here only as far as the translation needs them; the verifier checks the rest afterwards.
 
 mod convolution;
+mod grid;
 mod pooling;
 mod random;
 mod shorthand;
@@ -241,6 +242,7 @@ impl Translation<'_> {
                 let id = id.ok_or_else(|| damaged("a callback's id is not a number"))?;
                 Some(OpKind::Callback { id, effects: self.tables.boolean(effects)? })
             }
+            b"frit.grid" | b"frit.load" | b"frit.store" | b"frit.atomic" => Some(self.grid_op(target, config)?),
             target if let Some(kind) = called_elementwise(target) => Some(kind),
             target if let Some(routine) = routines::named(target) => Some(self.called_routine(routine, config)?),
             // These say where or in what layout an array lies, which changes no value.

@@ -41,19 +41,10 @@ def _sparse_solve(data: jax.Array, columns: jax.Array, starts: jax.Array, b: jax
 
 
 def _pallas_call(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-    from jax._src.pallas import pallas_call
+    from frit._jax import pallas
 
-    if params["interpret"]:
-        return mlir._lowerings[pallas_call.pallas_call_p].rule(ctx, *args, **params)
-    dialect = type(params["compiler_params"]).__module__.split(".")
-    target = next((target for name, target in _KERNEL_TARGETS.items() if name in dialect), "pallas_call")
-    name = params.get("name") or params["jaxpr"].debug_info.func_name
-    raise NotImplementedError(
-        f"Frit cannot compile the kernel `{name}`, which is for `{target}`. With `interpret=True` it runs as plain JAX."
-    )
+    return pallas.lower(ctx, *args, **params)
 
-
-_KERNEL_TARGETS = {"mosaic_gpu": "mosaic_gpu_v2", "mosaic": "tpu_custom_call"}
 
 # For each primitive's name: the module that defines it, and its rule.
 _DEFERRED: dict[str, tuple[str, Any]] = {

@@ -21,14 +21,19 @@ const OTHER_HALF: u8 = 2;
 type Accesses = FxHashMap<Mem, u8>;
 
 /// `near` is the team that shares a shared array, and `far` the one that shares global memory. `alternating` gives
-/// the number of loops around each alternating array.
-pub fn place_barriers(kernel: &mut Kernel, near: Team, far: Team, alternating: &[(Mem, usize)]) {
+/// the number of loops around each alternating array. Copies into `pipelined` arrays have their barriers already.
+pub fn place_barriers(kernel: &mut Kernel, near: Team, far: Team, alternating: &[(Mem, usize)], pipelined: &[Mem]) {
     let team = |space| match space {
         Space::Shared { .. } => Some(near),
         Space::Global { writable: true, .. } => Some(far),
         _ => None,
     };
-    let teams = kernel.mems.iter().filter_map(|(mem, memory)| Some((mem, team(memory.space)?))).collect();
+    let teams = kernel
+        .mems
+        .iter()
+        .filter(|(mem, _)| !pipelined.contains(mem))
+        .filter_map(|(mem, memory)| Some((mem, team(memory.space)?)))
+        .collect();
     Placer { teams, alternating, depth: 0, back_edges: FxHashMap::default() }
         .list(&mut kernel.body, &mut Accesses::default());
     remove_boundaries(&mut kernel.body);
@@ -134,12 +139,10 @@ impl Placer<'_> {
     fn accesses(&self, stmts: &[Stmt]) -> Accesses {
         let mut found = Accesses::default();
         walk(stmts, &mut |stmt| {
-            let (mem, kind) = match stmt {
-                Stmt::Load(_, address) => (address.mem, READ),
-                Stmt::Store(address, _) | Stmt::Atomic(_, address, _) => (address.mem, WRITE),
-                _ => return,
-            };
-            if self.teams.contains_key(&mem) {
+            let reads = stmt.reads().into_iter().map(|mem| (mem, READ));
+            for (mem, kind) in
+                reads.chain(stmt.writes().map(|mem| (mem, WRITE))).filter(|(mem, _)| self.teams.contains_key(mem))
+            {
                 *found.entry(mem).or_default() |= kind;
             }
         });

@@ -145,7 +145,19 @@ impl<'a> Judge<'a> {
         let costs = self.target.costs;
         let plain = 1.4 * costs.instruction;
         match stmt {
-            Stmt::Let(_, Expr::Const(_) | Expr::Get(_)) | Stmt::Set(..) => (0.0, 0.0),
+            Stmt::Let(_, Expr::Const(_) | Expr::Get(_)) | Stmt::Set(..) | Stmt::Check { .. } => (0.0, 0.0),
+            Stmt::Multiply(multiply) => {
+                let rate = self.target.matrix_units.map_or(1.0, |units| units.rate)
+                    / if multiply.factor.sum() == Ty::F64 { 2.0 } else { 1.0 };
+                let issue = (16 * multiply.steps.len() * multiply.to.len()) as f64 * costs.lane_rate / rate;
+                (
+                    if multiply.is_grouped() { issue / 2.0 } else { issue },
+                    costs.shuffle * multiply.steps.len() as f64 + if multiply.is_grouped() { 60.0 } else { 0.0 },
+                )
+            }
+            Stmt::LoadMatrices { to, .. } => (4.0 * to.len() as f64, costs.shuffle),
+            Stmt::Copy(copy) => (1.5 * (copy.cells * self.kernel.mems[copy.to.mem].cell.bytes()) as f64, plain),
+            Stmt::Await(0) => (1.0, costs.load),
             Stmt::Let(reg, expr) => {
                 let width = if matches!(self.kernel.regs[*reg], Ty::I64 | Ty::F64) { 2.0 } else { 1.0 };
                 match expr {

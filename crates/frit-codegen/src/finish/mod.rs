@@ -4,30 +4,33 @@ mod barriers;
 mod counted;
 mod judge;
 mod overwrite;
+mod pipeline;
 mod poll;
 mod prefetch;
 mod prune;
 mod unroll;
 
-use frit_kernel::{Kernel, Mem, Space};
+use frit_kernel::{Kernel, Mem, Space, Tile};
 
 pub use self::barriers::{BOUNDARY, place_barriers};
 pub use self::counted::Counters;
 pub use self::judge::judge;
 pub use self::overwrite::allow_overwrite;
+pub use self::pipeline::pipeline;
 pub use self::poll::place_polls;
 pub use self::prefetch::{Distance, prefetch};
 pub use self::prune::prune;
 
 /// Gives each shared array its offset. Returns those that do not fit in `capacity` bytes, the largest ones.
-pub fn place_shared(kernel: &mut Kernel, capacity: usize) -> Vec<Mem> {
+/// The `tiles` come first, because they can be nowhere else.
+pub fn place_shared(kernel: &mut Kernel, tiles: &[Mem], capacity: usize) -> Vec<Mem> {
     let mut shared: Vec<_> =
         kernel.mems.iter_mut().filter(|(_, memory)| matches!(memory.space, Space::Shared { .. })).collect();
-    shared.sort_by_key(|(_, memory)| memory.bytes());
+    shared.sort_by_key(|(mem, memory)| (!tiles.contains(mem), memory.bytes()));
     let (mut offset, mut left_out) = (0, vec![]);
     for (mem, memory) in shared {
         memory.space = Space::Shared { offset };
-        offset += memory.bytes();
+        offset += memory.bytes().next_multiple_of(if tiles.contains(&mem) { Tile::ALIGNMENT } else { 1 });
         if offset > capacity {
             left_out.push(mem);
         }

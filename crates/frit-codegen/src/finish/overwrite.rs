@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 /// cell of the output is written twice, unless that is in a loop and `loops_repeat`.
 pub fn allow_overwrite(kernel: &mut Kernel, input: Mem, output: Mem, loops_repeat: bool) -> bool {
     let mut checker = Checker { input, output, loops_repeat, path: vec![], lists: 0, unwritten: FxHashMap::default() };
-    if kernel.mems[input].cell != kernel.mems[output].cell {
+    let is_copied = kernel.any(|stmt| matches!(stmt, Stmt::Copy(copy) if copy.from.mem == input));
+    if is_copied || kernel.mems[input].cell != kernel.mems[output].cell {
         return false;
     }
     checker.list(&kernel.body, false) && checker.unwritten.is_empty() || separate(kernel, input, output)
@@ -18,7 +19,7 @@ fn separate(kernel: &mut Kernel, input: Mem, output: Mem) -> bool {
     let touches = |stmt: &Stmt, mem: Mem| {
         let mut found = false;
         walk(std::slice::from_ref(stmt), &mut |inner| {
-            found |= matches!(inner, Stmt::Load(_, at) | Stmt::Store(at, _) | Stmt::Atomic(_, at, _) if at.mem == mem);
+            found |= inner.memories().any(|other| other == mem);
         });
         found
     };

@@ -64,7 +64,8 @@ impl Placer<'_> {
                 test + length.unwrap_or(0)
             }
             Stmt::Barrier(Team::Grid) => 512,
-            Stmt::Load(..) | Stmt::Atomic(..) | Stmt::Barrier(_) => 8,
+            Stmt::Multiply(multiply) => (4 * multiply.steps.len() * multiply.to.len()) as u64,
+            Stmt::Load(..) | Stmt::Atomic(..) | Stmt::Exchange { .. } | Stmt::Barrier(_) => 8,
             _ => 1,
         }
     }

@@ -104,9 +104,7 @@ impl Prefetcher<'_> {
         let (mut inside, mut written) = (FxHashSet::default(), FxHashSet::default());
         walk(body, &mut |stmt| {
             inside.extend(stmt.defines().iter().copied());
-            if let Stmt::Store(address, _) | Stmt::Atomic(_, address, _) = stmt {
-                written.insert(address.mem);
-            }
+            written.extend(stmt.writes());
         });
         let steady = |mem: Mem| match self.kernel.mems[mem].space {
             Space::Global { writable, .. } => !writable || self.alone && !written.contains(&mem),

@@ -21,9 +21,7 @@ pub fn prune(kernel: &mut Kernel, private: &[Mem]) {
 
     let mut used = EntitySet::new();
     walk(&kernel.body, &mut |stmt| {
-        if let Stmt::Load(_, address) | Stmt::Store(address, _) | Stmt::Atomic(_, address, _) = stmt {
-            used.insert(address.mem);
-        }
+        stmt.memories().for_each(|mem| _ = used.insert(mem));
     });
     for (_, memory) in kernel.mems.iter_mut().filter(|(mem, _)| !used.contains(*mem)) {
         *memory = Memory { space: Space::Local, cells: 0, ..*memory };
@@ -42,7 +40,8 @@ impl Live {
     fn is_needed(&self, stmt: &Stmt) -> bool {
         match stmt {
             Stmt::Set(var, _) => self.vars[*var],
-            Stmt::Store(address, _) | Stmt::Atomic(_, address, _) => self.mems[address.mem],
+            Stmt::Check { .. } => true,
+            _ if let Some(mem) = stmt.writes() => self.mems[mem],
             _ => stmt.defines().iter().any(|&reg| self.regs[reg]),
         }
     }
@@ -65,11 +64,10 @@ impl Live {
             if needed {
                 any = true;
                 stmt.uses().into_iter().for_each(|reg| self.regs[reg] = true);
-                match stmt {
-                    Stmt::Let(_, Expr::Get(var)) => self.grew |= !std::mem::replace(&mut self.vars[*var], true),
-                    Stmt::Load(_, address) => self.grew |= !std::mem::replace(&mut self.mems[address.mem], true),
-                    _ => {}
+                if let Stmt::Let(_, Expr::Get(var)) = stmt {
+                    self.grew |= !std::mem::replace(&mut self.vars[*var], true);
                 }
+                stmt.reads().into_iter().for_each(|mem| self.grew |= !std::mem::replace(&mut self.mems[mem], true));
             }
         }
         any
@@ -78,7 +76,7 @@ impl Live {
     /// Returns whether anything but barriers is left.
     fn sweep(&self, stmts: &mut Vec<Stmt>) -> bool {
         stmts.retain_mut(|stmt| match stmt {
-            Stmt::Barrier(_) => true,
+            Stmt::Barrier(_) | Stmt::Await(_) => true,
             Stmt::If { then: a, otherwise: b, .. } | Stmt::Loop { head: a, body: b, .. } => {
                 self.sweep(a) | self.sweep(b)
             }
@@ -98,6 +96,6 @@ impl Live {
             }
             _ => self.is_needed(stmt),
         });
-        stmts.iter().any(|stmt| !matches!(stmt, Stmt::Barrier(_)))
+        stmts.iter().any(|stmt| !matches!(stmt, Stmt::Barrier(_) | Stmt::Await(_)))
     }
 }

@@ -12,7 +12,7 @@ use super::storage::Home;
 use crate::access::Update;
 use crate::graph::is_view;
 use crate::index::Index;
-use crate::plan::cost::MAX_SLOTS;
+
 use crate::stage::{Body, Stage, Transfer};
 
 /// An array counts as a stack if it is this many times the size of its update.
@@ -21,7 +21,7 @@ const MIN_STACK: usize = 12;
 /// Where a value crosses the edge of a region.
 #[derive(Clone)]
 enum Carrier {
-    /// It is empty, unused, or a counter that is computed from the trip.
+    /// It is empty, unused, a reference, or a counter that is computed from the trip.
     Nothing,
     Registers(Spread, Vec<Var>),
     /// A branch's result has no home until the first branch has ended.
@@ -38,6 +38,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let carriers: Vec<Carrier> =
             (0..op.results.len()).map(|k| if counts(k) { Carrier::Nothing } else { self.enter(stage, k) }).collect();
 
+        self.stage_invariants(stage);
         let trip = |this: &mut Self, parity: Index| {
             let other = this.indices.sub(Index::of(1), parity);
             let (now, next) = (this.at_parity(&carriers, parity), this.at_parity(&carriers, other));
@@ -192,7 +193,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         }
     }
 
-    fn body(&mut self, body: &'a Body<'p>, owned: &[Value]) {
+    pub(super) fn body(&mut self, body: &'a Body<'p>, owned: &[Value]) {
         let needed = |stage: &&Stage| {
             !is_view(&stage.op.kind) && stage.op.results.iter().any(|v| self.group.labels.contains_key(v))
         };
@@ -201,12 +202,13 @@ impl<'a, 'p> Lowering<'a, 'p> {
     }
 
     fn carrier(&mut self, result: Value, initial: Option<Value>, stack: bool) -> Carrier {
-        if self.graph.elements(result) == 0 || !self.group.labels.contains_key(&result) {
+        let is_held = self.group.labels.contains_key(&result) && self.graph.reference(result).is_none();
+        if self.graph.elements(result) == 0 || !is_held {
             return Carrier::Nothing;
         }
         let (origin, shape) = self.part(result);
         let spread = self.spread(&shape);
-        if spread.slots() > if stack { MIN_STACK } else { MAX_SLOTS } {
+        if spread.slots() > if stack { MIN_STACK } else { spread.max_slots() } {
             return Carrier::Memory(None);
         }
         let batches = self.all_batches(&spread);
@@ -232,7 +234,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         }
     }
 
-    fn define(&mut self, value: Value, spread: &Spread, regs: &[Reg]) {
+    pub(super) fn define(&mut self, value: Value, spread: &Spread, regs: &[Reg]) {
         self.create(value, Some(spread));
         let batches = self.all_batches(spread);
         self.put(value, spread, &batches, regs);

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::Lowering;
 use crate::access::{self, Reader};
 use crate::graph::{Graph, is_view};
-use crate::index::{Coords, Index, Indices};
+use crate::index::{Coords, Index, Indices, Range};
 
 /// A concatenation of more operands than this branches, instead of computing all of them.
 const MAX_SELECTED: usize = 4;
@@ -26,17 +26,20 @@ impl<'p> Reader<'p> for Lowering<'_, 'p> {
         let reg = self.evaluate(value, at);
         self.clamped(reg, self.graph.dtype(value), max).0
     }
+
+    fn offset(&mut self, value: Value, at: &[Index], range: Range) -> Index {
+        let reg = self.evaluate(value, at);
+        self.bounded(reg, self.graph.dtype(value), range)
+    }
 }
 
-impl Lowering<'_, '_> {
+impl<'p> Lowering<'_, 'p> {
     pub(super) fn evaluate(&mut self, value: Value, at: &[Index]) -> Reg {
         let key = (value, Coords::from(at));
         if let Some(&reg) = self.computed.get(&key).filter(|&&reg| self.b.is_visible(reg)) {
             return reg;
         }
-        let definition =
-            self.graph.definition(value).filter(|op| is_view(&op.kind) || !self.group.inputs.contains_key(&value));
-        let reg = match definition {
+        let reg = match self.definition(value) {
             Some(op) if is_view(&op.kind) => self.compute(op, at),
             _ if self.stored.contains_key(&value) => self.read(value, at),
             Some(op) => self.compute(op, at),
@@ -44,6 +47,11 @@ impl Lowering<'_, '_> {
         };
         self.computed.insert(key, reg);
         reg
+    }
+
+    /// The op that makes a value, unless the kernel is given the value in a buffer.
+    pub(super) fn definition(&self, value: Value) -> Option<&'p Op> {
+        self.graph.definition(value).filter(|op| is_view(&op.kind) || !self.group.inputs.contains_key(&value))
     }
 
     fn load_input(&mut self, value: Value, at: &[Index]) -> Reg {
@@ -74,6 +82,11 @@ impl Lowering<'_, '_> {
             OpKind::Bitcast => self.bitcast(op, at),
             OpKind::Reduce { .. } | OpKind::ReduceWindow { .. } | OpKind::Dot(_) => self.reduce_alone(op, at),
             OpKind::DynamicSlice | OpKind::Gather(_) => self.operand(op, 0, at),
+            OpKind::Load(place) => {
+                let (_, active) = self.place_element(op, place, at);
+                let [element, fill] = [0, 2].map(|k| self.operand(op, k, at));
+                self.b.select(active, element, fill)
+            }
             kind if is_view(kind) => self.operand(op, 0, at),
             _ => {
                 let operands: Regs = op.operands.iter().map(|&operand| self.evaluate(operand, at)).collect();
@@ -86,11 +99,11 @@ impl Lowering<'_, '_> {
     fn elementwise(&mut self, op: &Op, x: &[Reg]) -> Reg {
         let to = self.graph.dtype(op.results[0]);
         let from = op.operands.first().map_or(to, |&operand| self.graph.dtype(operand));
-        if let OpKind::Compare { direction, .. } = op.kind
+        if let (OpKind::Compare { .. } | OpKind::Binary(_), &[a, b]) = (&op.kind, x)
             && from.is_integer()
-            && let Some(holds) = self.decide(direction, x[0], x[1], from)
+            && let Some(result) = self.on_indices(&op.kind, from, a, b)
         {
-            return self.b.pred(holds);
+            return result;
         }
         let b = &mut self.b;
         match op.kind {
@@ -111,22 +124,23 @@ impl Lowering<'_, '_> {
         }
     }
 
-    fn refuse(&mut self, op: &Op, context: &str) -> Reg {
+    pub(super) fn refuse(&mut self, op: &Op, context: &str) -> Reg {
         self.error = Some(Error::Unsupported(format!("Frit cannot compile `{}` {context}", op.kind.name())));
         element::constant(&mut self.b, op.results.first().map_or(frit_types::DType::Bool, |&v| self.graph.dtype(v)), 0)
     }
 
-    /// The outcome of a comparison of indices, if their ranges settle it.
-    fn decide(&mut self, direction: Direction, a: Reg, b: Reg, dtype: frit_types::DType) -> Option<bool> {
-        let (a, b) = (self.as_index(a, dtype)?, self.as_index(b, dtype)?);
-        let difference = self.indices.sub(a, b);
-        let (low, high) = self.indices.range(difference);
-        let outcomes = [low, 0.clamp(low, high), high].map(|difference| direction.holds(difference, 0));
-        (outcomes[0] == outcomes[1] && outcomes[1] == outcomes[2]).then_some(outcomes[0])
-    }
-
     /// Operand `k` of a `Pad` or `ReduceWindow`, or its fill where the point falls outside.
     pub(super) fn padded(&mut self, op: &Op, k: usize, at: &[Index]) -> Reg {
+        let inside = self.is_unpadded(op, k, at);
+        let fill = self.evaluate(op.operands[op.results.len() + k], &[]);
+        if self.b.as_constant(inside) == Some(0) {
+            return fill;
+        }
+        let element = self.operand(op, k, at);
+        self.b.select(inside, element, fill)
+    }
+
+    pub(super) fn is_unpadded(&mut self, op: &Op, k: usize, at: &[Index]) -> Reg {
         let mut inside = self.b.pred(true);
         for (dim, &size) in access::padded(&mut self.indices, op, at).iter().zip(self.graph.shape(op.operands[k])) {
             let within = self.between(dim.position, 0, dim.last(size) as i64);
@@ -135,12 +149,7 @@ impl Lowering<'_, '_> {
             inside = self.and(inside, within);
             inside = self.and(inside, on_element);
         }
-        let fill = self.evaluate(op.operands[op.results.len() + k], &[]);
-        if self.b.as_constant(inside) == Some(0) {
-            return fill;
-        }
-        let element = self.operand(op, k, at);
-        self.b.select(inside, element, fill)
+        inside
     }
 
     fn concatenated(&mut self, op: &Op, dim: usize, at: &[Index]) -> Reg {

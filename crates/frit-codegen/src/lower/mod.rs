@@ -12,12 +12,16 @@
 mod control;
 mod evaluate;
 mod flow;
+mod fragments;
+mod product;
 mod reduce;
+mod references;
 mod scan;
 mod sharing;
 mod spread;
 mod storage;
 mod symbols;
+mod tiles;
 mod update;
 
 use frit_ir::{OpKind, Value};
@@ -25,15 +29,17 @@ use frit_kernel::{Builder, Cast, Kernel, Mem, Reg, Space, Target, Ty};
 use frit_types::{ArrayType, Error, Loc, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::product::Shapes;
 use self::reduce::Partial;
 use self::sharing::Dealt;
 use self::spread::Spread;
 use self::storage::{Home, Stored};
+use self::tiles::Tiles;
 use crate::finish::{self, Counters};
 use crate::graph::{Graph, is_view};
 use crate::index::{Coords, Index, Indices, Sum};
 use crate::plan::Group;
-use crate::plan::cost::{Estimate, Layout, MAX_SLOTS};
+use crate::plan::cost::{Estimate, Layout};
 use crate::plan::labels::Labels;
 use crate::stage::{Stage, Transfer};
 
@@ -54,6 +60,8 @@ pub struct Lessons {
     pub wide: bool,
     /// The arrays, by their order of creation, that shared memory has no room for.
     pub spilled: FxHashSet<usize>,
+    /// Shared memory has no room for all the tiles of its products.
+    pub untiled: bool,
     /// The outputs that several instances compute and read again, so that each needs a copy of its own.
     pub read_back: FxHashSet<Value>,
 }
@@ -65,6 +73,8 @@ pub struct Lowered {
     pub params: Vec<Param>,
     /// Memory that is private to the kernel.
     pub arrays: Vec<Mem>,
+    /// The shared memory in which products stage their factors.
+    pub tiles: Vec<Mem>,
     /// The arrays whose halves a loop's trips take in turn, each with the number of loops around it.
     pub alternating: Vec<(Mem, usize)>,
     pub counters: Counters,
@@ -119,11 +129,13 @@ struct Lowering<'a, 'p> {
     lane: Index,
     instance: Index,
     /// The instance's tile along each axis.
-    tiles: Coords,
+    position: Coords,
     /// Whether lanes may be in different branches, where they cannot shuffle.
     divergent: bool,
 
     buffers: FxHashMap<Value, Mem>,
+    /// The same buffers as whole words, for atomics.
+    words: FxHashMap<Value, Mem>,
     /// Where values should be written, so that a loop finds them there in its next trip.
     destinations: FxHashMap<Value, Home>,
     /// For each loop invariant that was loaded into registers: the ways in which it was dealt.
@@ -134,6 +146,10 @@ struct Lowering<'a, 'p> {
     dying: Vec<Value>,
     /// Reductions that wait for a barrier, which they share.
     pending: Vec<Partial<'a, 'p>>,
+    shapes: Shapes,
+    tiles: Tiles,
+    /// The last check that was made of a load or store.
+    checked: Option<(Reg, u32)>,
 }
 
 impl<'a, 'p> Lowering<'a, 'p> {
@@ -144,7 +160,8 @@ impl<'a, 'p> Lowering<'a, 'p> {
         target: &'a Target,
         lessons: &'a Lessons,
     ) -> Self {
-        let buffers = group.inputs.keys().chain(&group.outputs);
+        let changed = group.members.iter().filter(|_| group.has_programs()).flat_map(|member| &member.stage.op.results);
+        let buffers = group.inputs.keys().chain(&group.outputs).chain(changed);
         let largest = buffers.max_by_key(|&&value| (graph.elements(value), graph.dtype(value).bytes()));
         let cell = largest.map_or(4, |&value| graph.dtype(value).bytes());
         Self {
@@ -168,16 +185,20 @@ impl<'a, 'p> Lowering<'a, 'p> {
             thread: Index::ZERO,
             lane: Index::ZERO,
             instance: Index::ZERO,
-            tiles: Coords::new(),
+            position: Coords::new(),
             divergent: false,
             destinations: FxHashMap::default(),
             hoisted: FxHashMap::default(),
             buffers: FxHashMap::default(),
+            words: FxHashMap::default(),
 
             stored: FxHashMap::default(),
             computed: FxHashMap::default(),
             dying: vec![],
             pending: vec![],
+            shapes: Shapes::default(),
+            tiles: Tiles::default(),
+            checked: None,
         }
     }
 
@@ -191,13 +212,14 @@ impl<'a, 'p> Lowering<'a, 'p> {
     }
 
     /// Puts the code that follows down to a place in the source.
-    fn come_from(&mut self, loc: Loc) {
+    fn come_from(&mut self, loc: Loc) -> u32 {
         let origins = &mut self.out.origins;
         let origin = *self.origins.entry(loc).or_insert_with(|| {
             origins.push(loc);
             origins.len() as u32 - 1
         });
         self.b.set_origin(origin);
+        origin
     }
 
     /// Finds each thread's instance and lane, and runs the stages.
@@ -213,7 +235,8 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let instance = self.register(instance);
         (self.instance, self.lane) = (self.unknown(instance, count), lane);
         let tiles: Vec<usize> = group.axes.iter().zip(&layout.tile).map(|(size, tile)| size / tile).collect();
-        self.tiles = self.indices.unflatten(self.instance, &tiles);
+        self.position = self.indices.unflatten(self.instance, &tiles);
+        self.find_shapes();
 
         let stages: Vec<_> = group.members.iter().rev().map(|member| (&member.stage, member.sink)).collect();
         self.when(exists, |this| this.stages(&stages, &[], &[]));
@@ -227,10 +250,22 @@ impl<'a, 'p> Lowering<'a, 'p> {
         }
         last_read.extend(results.iter().filter_map(|result| Some((result.read.as_ref()?.value, usize::MAX))));
         let mut owned: FxHashSet<Value> = owned.iter().copied().collect();
-
+        let mut deferred: Vec<(usize, &Stage)> = vec![];
         for (position, &(stage, sink)) in stages.iter().enumerate() {
+            if let Some(sum) = self.sum_that_absorbs(stage, &stages[position + 1..]) {
+                deferred.push((position + 1 + sum, stage));
+                continue;
+            }
+            // Of two products in one sum, the first is finished before the other adds to it.
+            let mut products = deferred.iter().filter(|(sum, _)| *sum == position).map(|(_, product)| *product);
+            let absorbed = products.next_back();
+            for product in products {
+                self.finish_reductions();
+                self.boundary();
+                self.product(product, None);
+            }
             let waiting = |value: Value| self.pending.iter().any(|partial| partial.stage.op.results.contains(&value));
-            if !stage.bodies.is_empty() || stage.inputs().any(waiting) {
+            if !stage.bodies.is_empty() || absorbed.is_some() || stage.inputs().any(waiting) {
                 self.finish_reductions();
             }
             let last = |value: &Value| owned.contains(value) && last_read.get(value) == Some(&position);
@@ -238,6 +273,14 @@ impl<'a, 'p> Lowering<'a, 'p> {
             self.boundary();
             self.come_from(stage.op.loc);
             match stage.op.kind {
+                _ if let Some(product) = absorbed => self.product(product, Some(stage)),
+                OpKind::Dot(_) if self.tiling(stage).is_some() => self.product(stage, None),
+                OpKind::Grid { .. } => self.grid(stage),
+                OpKind::Load(ref place) if self.graph.reference(stage.op.operands[0]).is_some() => {
+                    self.load_reference(stage, place)
+                }
+                OpKind::Store(ref place) => self.store_reference(stage, place),
+                OpKind::Atomic(ref place, change) => self.atomic(stage, place, change),
                 OpKind::While => self.while_loop(stage),
                 OpKind::Case => self.case(stage),
                 OpKind::Reduce { .. } | OpKind::ReduceWindow { .. } | OpKind::Dot(_) => self.reduce(stage),
@@ -292,7 +335,9 @@ impl<'a, 'p> Lowering<'a, 'p> {
 
 /// Whether a thread's points of a stage stand side by side in the code, with their results in registers.
 fn unrolls(spread: &Spread, cost: f64) -> bool {
-    spread.slots() <= MAX_SLOTS && (spread.slots() <= 4 || spread.slots() as f64 * cost <= MAX_UNROLLED)
+    // Fragments have no cheap way through memory.
+    let limit = if spread.across > 0 { 4.0 * MAX_UNROLLED } else { MAX_UNROLLED };
+    spread.slots() <= spread.max_slots() && (spread.slots() <= 4 || spread.slots() as f64 * cost <= limit)
 }
 
 /// How many steps of this cost one trip of a loop should take, to have several loads in flight.

@@ -53,6 +53,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let labels = stage.mask.map(|mask| self.labels(mask)).unwrap_or_default();
         let (first_step, sizes) = self.part_of(&stage.space[stage.kept..], labels);
         let (results, steps) = self.share_lanes(stage, &shape, &sizes);
+        let in_fragments = self.reduced_fragments(stage, &shape, &sizes).is_some();
         let unrolled = results.slots() <= MAX_SLOTS;
         let warp = self.target.warp as usize;
         let dealt = self.dealing_lanes(op, &results, &steps);
@@ -65,7 +66,8 @@ impl<'a, 'p> Lowering<'a, 'p> {
         op.results.iter().for_each(|&value| self.create(value, unrolled.then_some(&last)));
         self.for_batches(&results, unrolled, 4.0 * stage.cost(), &mut |this, batches| {
             let points = this.at_points(batches, &origin, |_, at| Coords::from(at));
-            let (mut totals, mut batches) = (this.own_steps(stage, &points, &steps, &first_step), batches.to_vec());
+            let (mut totals, mut batches) =
+                (this.own_steps(stage, &points, &steps, &first_step, in_fragments), batches.to_vec());
             if dealt > 1 {
                 (totals, batches) = (this.deal_totals(op, totals, dealt), this.all_batches(&last));
             }
@@ -104,7 +106,14 @@ impl<'a, 'p> Lowering<'a, 'p> {
     }
 
     /// Combines this thread's steps, for each of `points`.
-    fn own_steps(&mut self, stage: &Stage, points: &[Coords], steps: &Spread, first_step: &[Index]) -> Vec<Vec<Reg>> {
+    fn own_steps(
+        &mut self,
+        stage: &Stage,
+        points: &[Coords],
+        steps: &Spread,
+        first_step: &[Index],
+        in_fragments: bool,
+    ) -> Vec<Vec<Reg>> {
         let op = stage.op;
         let initial = self.initial(op);
         // Several chains of additions can be under way at once.
@@ -131,7 +140,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
             stage.reads.iter().any(|read| self.stored.get(&read.value).is_some_and(|s| s.spread().is_some()));
         let may_hoist = self.loop_depth > 0 && !self.target.is_simd();
         let limit = if from_registers || may_hoist { MAX_UNROLLED } else { MAX_UNROLLED / 16.0 };
-        let whole = count as f64 * cost <= limit && steps.slots() <= 4 * MAX_SLOTS;
+        let whole = in_fragments || count as f64 * cost <= limit && steps.slots() <= 4 * MAX_SLOTS;
         // With its last step apart, a loop needs no test for lanes past the end.
         let tail = usize::from(steps.radices()[1] == count && !steps.units().is_multiple_of(steps.lanes));
         let copies = if whole { count } else { copies(cost) };
@@ -245,7 +254,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
     }
 
     /// The type in which result `k` is accumulated.
-    fn accumulator(&self, op: &Op, k: usize) -> DType {
+    pub(super) fn accumulator(&self, op: &Op, k: usize) -> DType {
         let (operand, result) = (self.graph.dtype(op.operands[k]), self.graph.dtype(op.results[k]));
         match op.kind {
             OpKind::Dot(_) if operand == DType::F64 || result == DType::F64 => DType::F64,
@@ -254,7 +263,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         }
     }
 
-    fn rounded(&mut self, op: &Op, k: usize, total: Reg) -> Reg {
+    pub(super) fn rounded(&mut self, op: &Op, k: usize, total: Reg) -> Reg {
         let from = self.accumulator(op, k);
         element::convert(&mut self.b, from, self.graph.dtype(op.results[k]), total)
     }

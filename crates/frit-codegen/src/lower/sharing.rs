@@ -1,6 +1,6 @@
 //! Shares a group's lanes between the results of a reduction and the steps of each.
 
-use frit_ir::Op;
+use frit_ir::{Op, OpKind};
 use smallvec::SmallVec;
 
 use super::Lowering;
@@ -19,6 +19,9 @@ type Sharing = (Spread, Spread);
 impl Lowering<'_, '_> {
     /// The sharing that takes the fewest instructions.
     pub(super) fn share_lanes(&mut self, stage: &Stage, shape: &[usize], sizes: &[usize]) -> Sharing {
+        if let Some(fragments) = self.reduced_fragments(stage, shape, sizes) {
+            return fragments.factors();
+        }
         let candidates = (0..=self.threads.ilog2()).rev().flat_map(|log| {
             let results = Spread::new(shape, 1 << log, 1, self.run);
             let steps = Spread::new(sizes, self.threads / results.lanes, results.lanes, self.run);
@@ -33,6 +36,16 @@ impl Lowering<'_, '_> {
             }
         }
         best
+    }
+
+    /// The spread of what is reduced, if that is whole rows of fragments.
+    pub(super) fn reduced_fragments(&self, stage: &Stage, shape: &[usize], sizes: &[usize]) -> Option<Spread> {
+        let is_by_rows =
+            matches!(&stage.op.kind, OpKind::Reduce { dims } if dims.iter().all(|&dim| dim >= shape.len()));
+        let spread = self.inherited(&[shape, sizes].concat()).filter(|spread| is_by_rows && spread.across == 1)?;
+        let rows = |shape: &[usize]| shape.iter().product::<usize>();
+        let warps = [spread.lanes / 8, 1];
+        (rows(shape) == spread.units()).then(|| Spread::fragments(&spread.shape, 0..shape.len(), warps))
     }
 
     /// The lanes over which totals are dealt while they are combined, if every lane has a part of many of them.

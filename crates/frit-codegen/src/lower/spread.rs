@@ -7,11 +7,15 @@ use frit_types::Dims;
 
 use super::{Lowering, copies};
 use crate::index::{Coords, Index};
-use crate::plan::cost::REPLICATED;
+use crate::plan::cost::{MAX_SLOTS, REPLICATED};
+use crate::tiling::MAX_SUMS;
 
 /// A run of dimensions is flattened, cut into *units* of `run` elements, and dealt round `lanes` lanes in *steps*. A
 /// thread holds all of the other dimensions. Its lane here is `lane / stride % lanes`, so where `lanes` is less than
 /// the group, several threads hold the same elements. Lanes past the end repeat the last unit.
+///
+/// The sums of a tiled product are in *fragments*, where the dimensions after `dims` are dealt too. Then `dims` are the rows,
+/// which go singly to every fourth lane. The columns go in units of two to the four lanes between, and on to further warps.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spread {
     pub shape: Dims,
@@ -19,6 +23,8 @@ pub struct Spread {
     pub lanes: usize,
     pub stride: usize,
     pub run: usize,
+    /// For fragments, the warps that share a row. Otherwise 0.
+    pub across: usize,
 }
 
 /// One unit of a thread.
@@ -49,17 +55,35 @@ impl Spread {
 
         let fits = |run: usize| length.is_multiple_of(run) && length.div_ceil(lanes).is_multiple_of(run);
         let run = [8, 4, 2].into_iter().find(|&length| length <= run && fits(length)).unwrap_or(1);
-        Self { shape: shape.into(), dims, lanes, stride, run }
+        Self { shape: shape.into(), dims, lanes, stride, run, across: 0 }
+    }
+
+    /// The rows and columns must be whole fragments for all the warps.
+    pub fn fragments(shape: &[usize], rows: Range<usize>, [down, across]: [usize; 2]) -> Self {
+        Self { shape: shape.into(), dims: rows, lanes: 8 * down, stride: 4, run: 2, across }
+    }
+
+    /// Of fragments that no two warps share a row of: the spreads of the rows, and of the columns.
+    pub fn factors(&self) -> (Self, Self) {
+        let (rows, columns) = self.shape.split_at(self.dims.end);
+        (
+            Self::along(rows, self.dims.clone(), self.lanes, self.stride, 1),
+            Self::along(columns, 0..columns.len(), self.stride, 1, self.run),
+        )
     }
 
     pub fn units(&self) -> usize {
-        self.shape[self.dims.clone()].iter().product::<usize>() / self.run
+        self.shape[self.dims.clone()].iter().product::<usize>() / if self.across > 0 { 1 } else { self.run }
     }
 
     /// The sizes of the dimensions before the dealt ones, the steps, and the sizes of those after.
     pub fn radices(&self) -> [usize; 3] {
         let (outer, inner) = (&self.shape[..self.dims.start], &self.shape[self.dims.end..]);
-        [outer.iter().product(), self.units().div_ceil(self.lanes), inner.iter().product()]
+        [
+            outer.iter().product(),
+            self.units().div_ceil(self.lanes),
+            inner.iter().product::<usize>() / (8 * self.across).max(1),
+        ]
     }
 
     pub fn batches(&self) -> usize {
@@ -71,9 +95,14 @@ impl Spread {
         self.batches() * self.run
     }
 
+    /// The most elements that a thread may hold in registers.
+    pub fn max_slots(&self) -> usize {
+        if self.across > 0 { MAX_SUMS } else { MAX_SLOTS }
+    }
+
     /// The size of the aligned runs of threads that each hold a whole copy.
     pub fn span(&self) -> usize {
-        if self.lanes == 1 { 1 } else { self.lanes * self.stride }
+        if self.lanes == 1 { 1 } else { self.lanes * self.stride * self.across.max(1) }
     }
 
     /// The dimension along which neighbouring lanes lie.
@@ -83,9 +112,10 @@ impl Spread {
 }
 
 impl Lowering<'_, '_> {
-    /// The usual distribution of an instance's part of an array.
+    /// The usual distribution of an instance's part of an array. What is shaped like the sums of a product, or like one of
+    /// their columns, lies as they do.
     pub(super) fn spread(&self, shape: &[usize]) -> Spread {
-        Spread::new(shape, self.threads, 1, self.run)
+        self.inherited(shape).unwrap_or_else(|| Spread::new(shape, self.threads, 1, self.run))
     }
 
     /// The digit of `lane` that has this stride and base.
@@ -96,7 +126,7 @@ impl Lowering<'_, '_> {
 
     /// Whether this thread is the first of those that hold the same elements, among the threads that `lane` numbers.
     pub(super) fn is_first_holder(&mut self, spread: &Spread, lane: Index) -> Reg {
-        let stride = if spread.lanes == 1 { 1 } else { spread.stride };
+        let stride = if spread.lanes == 1 || spread.across > 0 { 1 } else { spread.stride };
         let low = self.indices.div_mod(lane, stride).1;
         let (low, high) = (self.below(low, 1), self.below(lane, spread.span()));
         self.and(low, high)
@@ -104,10 +134,19 @@ impl Lowering<'_, '_> {
 
     /// This thread's unit number `n`.
     pub(super) fn batch(&mut self, spread: &Spread, n: Index) -> Batch {
-        let Spread { shape, dims, lanes, stride, run } = spread;
+        let Spread { shape, dims, lanes, stride, run, across } = spread;
         let digits = self.indices.unflatten(n, &spread.radices());
         let lane = self.digit(self.lane, *stride, *lanes);
         let unit = self.indices.combine([(digits[1], *lanes as i64), (lane, 1)]);
+        if *across > 0 {
+            let (place, warp) = (self.digit(self.lane, 1, *stride), self.digit(self.lane, lanes * stride, *across));
+            let column = self.indices.combine([(digits[2], 8 * *across as i64), (warp, 8), (place, 2)]);
+            let row = self.indices.unflatten(unit, &shape[..dims.end]);
+            let point = |k: i64| {
+                row.iter().copied().chain(self.indices.unflatten(column.plus(k), &shape[dims.end..])).collect()
+            };
+            return Batch { points: (0..2).map(point).collect(), valid: self.b.pred(true) };
+        }
         let valid = self.below(unit, spread.units());
         let unit = self.indices.clamp(unit, 0, spread.units() as i64 - 1);
         let first = self.indices.scale(unit, *run);

@@ -69,7 +69,7 @@ impl Lowering<'_, '_> {
     pub(super) fn part_of(&mut self, shape: &[usize], labels: Labels) -> (Coords, Dims) {
         let tile = &self.layout.tile;
         let dim = |dim: usize| match labels.axis(dim) {
-            Some(axis) => (self.indices.scale(self.tiles[axis], tile[axis]), tile[axis]),
+            Some(axis) => (self.indices.scale(self.position[axis], tile[axis]), tile[axis]),
             None => (Index::ZERO, shape[dim]),
         };
         (0..shape.len()).map(dim).unzip()
@@ -78,8 +78,8 @@ impl Lowering<'_, '_> {
     /// Whether this is the first of the instances that compute the same part of something with these labels.
     pub(super) fn is_first_instance(&mut self, labels: Labels) -> Reg {
         let all = self.b.pred(true);
-        (0..self.tiles.len()).filter(|&axis| labels.dim(axis).is_none()).fold(all, |all, axis| {
-            let first = self.below(self.tiles[axis], 1);
+        (0..self.position.len()).filter(|&axis| labels.dim(axis).is_none()).fold(all, |all, axis| {
+            let first = self.below(self.position[axis], 1);
             self.and(all, first)
         })
     }
@@ -267,17 +267,37 @@ impl Lowering<'_, '_> {
     /// Stores elements, with one instruction for each aligned run of neighbours.
     pub(super) fn store(&mut self, home: &Home, mut cells: &[(Index, Reg)]) {
         while let Some(&(first, _)) = cells.first() {
-            let neighbours = cells.iter().zip(0..16).take_while(|(cell, k)| cell.0 == first.plus(*k)).count();
-            let mut width = self.width(home, first);
-            while width > neighbours || first.constant % width as i64 != 0 {
-                width /= 2;
-            }
+            let width = self.leading_run(home, cells.iter().map(|cell| cell.0));
             let regs: Regs =
                 cells[..width].iter().map(|cell| element::encode(&mut self.b, home.dtype, cell.1)).collect();
             let address = self.address(home, first);
             self.change(home, Stmt::Store(address, regs));
             cells = &cells[width..];
         }
+    }
+
+    /// Loads exactly these cells, with one instruction for each aligned run of neighbours.
+    pub(super) fn load_cells(&mut self, home: &Home, mut cells: &[Index]) -> Vec<Reg> {
+        let mut regs = vec![];
+        while !cells.is_empty() {
+            let (width, address) = (self.leading_run(home, cells.iter().copied()), self.address(home, cells[0]));
+            regs.extend(
+                self.b.load(address, width).into_iter().map(|reg| element::decode(&mut self.b, home.dtype, reg)),
+            );
+            cells = &cells[width..];
+        }
+        regs
+    }
+
+    /// How many of the first cells one access can take.
+    pub(super) fn leading_run(&self, home: &Home, cells: impl Iterator<Item = Index> + Clone) -> usize {
+        let first = cells.clone().next().unwrap_or_default();
+        let neighbours = cells.zip(0..16).take_while(|&(cell, k)| cell == first.plus(k)).count();
+        let mut width = self.width(home, first);
+        while width > neighbours || first.constant % width as i64 != 0 {
+            width /= 2;
+        }
+        width
     }
 
     /// Adds a statement that writes to `home`.

@@ -1,10 +1,11 @@
 //! Between symbolic indices and registers.
 
+use frit_ir::OpKind;
 use frit_kernel::{Binary, Cast, Expr, Reg, Ty, element, eval};
-use frit_types::{Class, DType, Direction};
+use frit_types::{BinaryOp, Class, DType, Direction};
 
 use super::Lowering;
-use crate::index::{Atom, Index, Kind, Sum};
+use crate::index::{Atom, Index, Kind, Range, Sum};
 
 impl Lowering<'_, '_> {
     /// An index for a register whose value is known to lie in `0..size`.
@@ -70,7 +71,14 @@ impl Lowering<'_, '_> {
         let tests = if low == high && range.0 < low && high < range.1 { &equal[..] } else { &tests };
         for &(_, direction, bound) in tests.iter().filter(|test| test.0) {
             let sum = self.sum(x.sum);
-            let test = self.b.compare_imm(direction, sum, bound - x.constant);
+            // Neighbours in an aligned run then share one test.
+            let (step, bound) = (self.indices.step(x), bound - x.constant);
+            let bound = match direction {
+                Direction::Ge => bound + (-bound).rem_euclid(step),
+                Direction::Le => bound - bound.rem_euclid(step),
+                _ => bound,
+            };
+            let test = self.b.compare_imm(direction, sum, bound);
             holds = self.and(holds, test);
         }
         holds
@@ -93,7 +101,7 @@ impl Lowering<'_, '_> {
 
     /// The index that an integer equals, if it was computed from indices without overflow.
     pub(super) fn as_index(&mut self, reg: Reg, dtype: DType) -> Option<Index> {
-        let x = self.trace(reg, 4)?;
+        let x = self.trace(reg, 6)?;
         (dtype.class() == Class::Signed || self.indices.range(x).0 >= 0).then_some(x)
     }
 
@@ -117,6 +125,53 @@ impl Lowering<'_, '_> {
         };
         let (low, high) = self.indices.range(x);
         (small(low) && small(high)).then_some(x)
+    }
+
+    /// An integer that is exact within `range`, and beyond either end stays beyond it.
+    pub(super) fn bounded(&mut self, reg: Reg, dtype: DType, (low, high): Range) -> Index {
+        if let Some(x) = self.as_index(reg, dtype) {
+            return x;
+        }
+        let shift = self.b.trailing_zeros(reg).min(4);
+        let (low, high) = ((low - 1) >> shift, (high >> shift) + 1);
+        let reg = if i32::try_from(high - low).is_ok() { reg } else { self.b.cast(Cast::Signed, Ty::I64, reg) };
+        let steps = [(Binary::SShr, shift.into()), (Binary::Max, low), (Binary::Min, high), (Binary::Sub, low)];
+        let reg = steps.into_iter().fold(reg, |reg, (op, by)| self.b.binary_imm(op, reg, by));
+        let runs = self.unknown(reg, (high - low + 1) as usize).plus(low);
+        self.indices.scale(runs, 1 << shift)
+    }
+
+    /// An operation on integers that are indices, where it keeps more of what is known about them than a register would.
+    pub(super) fn on_indices(&mut self, kind: &OpKind, dtype: DType, a: Reg, b: Reg) -> Option<Reg> {
+        let (a, b) = (self.as_index(a, dtype)?, self.as_index(b, dtype)?);
+        let ((low, high), difference) = (self.indices.range(a), self.indices.sub(a, b));
+        let result = match (kind, b.as_constant()) {
+            (&OpKind::Compare { direction, .. }, _) => return self.compare_with_zero(direction, difference),
+            _ if dtype.bits() < 32 || !self.group.has_programs() => return None,
+            (OpKind::Binary(BinaryOp::Divide), Some(b @ 1..)) if low >= 0 => self.indices.div_mod(a, b as usize).0,
+            (OpKind::Binary(BinaryOp::Remainder), Some(b @ 1..)) if low >= 0 => self.indices.div_mod(a, b as usize).1,
+            (OpKind::Binary(BinaryOp::Maximum), Some(b)) => self.indices.clamp(a, b, high.max(b)),
+            (OpKind::Binary(BinaryOp::Minimum), Some(b)) => self.indices.clamp(a, low.min(b), b),
+            _ => return None,
+        };
+        Some(self.number(result, dtype))
+    }
+
+    fn compare_with_zero(&mut self, direction: Direction, x: Index) -> Option<Reg> {
+        let (low, high) = self.indices.range(x);
+        let outcomes = [low, 0.clamp(low, high), high].map(|x| direction.holds(x, 0));
+        if outcomes == [outcomes[0]; 3] {
+            return Some(self.b.pred(outcomes[0]));
+        }
+        let (least, most) = match direction {
+            _ if self.indices.step(x) < 2 || i32::try_from(2 * (high - low)).is_err() => return None,
+            Direction::Lt => (low, -1),
+            Direction::Le => (low, 0),
+            Direction::Ge => (0, high),
+            Direction::Gt => (1, high),
+            Direction::Eq | Direction::Ne => return None,
+        };
+        Some(self.between(x, least, most))
     }
 
     /// An integer clamped to `0..=max`, and whether it was in that range.

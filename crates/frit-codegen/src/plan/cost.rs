@@ -7,7 +7,8 @@ use frit_kernel::{Scope, Target};
 use frit_types::Dims;
 
 use super::labels::AXES;
-use super::tally::{Access, Extent, Flow, Item, Tally};
+use super::tally::{Access, Extent, Flow, Item, Product, Tally};
+use crate::tiling::{MAX_SUMS, Sizes, Tiling};
 
 /// The most elements of one value that a thread holds in registers.
 pub const MAX_SLOTS: usize = 64;
@@ -67,6 +68,11 @@ impl Layout {
         tiles.fold(extent.local, |count, (_, &tile)| count.saturating_mul(tile))
     }
 
+    pub(super) fn tiling(&self, Product { whole, extents }: Product, target: &Target) -> Option<Tiling> {
+        let [batch, rows, columns] = extents.map(|extent| self.count(extent));
+        Tiling::of(Sizes { batch, rows, columns, ..whole }, self.group, false, target)
+    }
+
     /// How many of `count` elements each thread takes.
     fn slots(&self, count: usize) -> usize {
         if count <= REPLICATED { count } else { count.div_ceil(self.group) }
@@ -91,6 +97,13 @@ pub struct Estimate {
     pub registers: f64,
 }
 
+impl Estimate {
+    /// The time, made much worse if the code is more than a kernel should have. Smaller tiles of a product have less.
+    pub fn within_code(&self) -> f64 {
+        self.time * if self.code > super::MAX_CODE { 1.5 } else { 1.0 }
+    }
+}
+
 /// The threads of the processor that has most, and the time that it takes to bring in the others, if that pays.
 pub fn busiest(target: &Target, blocks: usize, block_threads: usize, instructions: f64) -> (f64, f64) {
     let [alone, shared] =
@@ -113,7 +126,10 @@ pub struct Model<'a> {
 
 impl Model<'_> {
     pub fn best(&self, tally: &Tally, axes: &[usize]) -> (Layout, Estimate) {
-        let best = self.layouts(tally, axes, false).into_iter().min_by(|a, b| a.1.time.total_cmp(&b.1.time));
+        let time = |(layout, estimate): &(Layout, Estimate)| {
+            if self.is_tiled(tally, layout) { estimate.within_code() } else { estimate.time }
+        };
+        let best = self.layouts(tally, axes, false).into_iter().min_by(|a, b| time(a).total_cmp(&time(b)));
         best.expect("there is a group size")
     }
 
@@ -127,8 +143,11 @@ impl Model<'_> {
     /// The best layout for each group size. With `variants`, also those that may prove better once they are lowered.
     pub fn layouts(&self, tally: &Tally, axes: &[usize], variants: bool) -> Vec<(Layout, Estimate)> {
         let block = self.target.max_block_threads as usize;
-        let largest =
-            if tally.has_loop && self.target.grid_barriers { block * grid_blocks(self.target) } else { block };
+        let largest = if tally.has_loop && !tally.has_programs && self.target.grid_barriers {
+            block * grid_blocks(self.target)
+        } else {
+            block
+        };
         let sizes = (0..=largest.ilog2()).map(|log| 1 << log).filter(|&group| group == 1 || group >= 4);
         let groups: Vec<usize> = match self.forced_group {
             Some(group) => vec![group.next_power_of_two().min(largest)],
@@ -137,6 +156,13 @@ impl Model<'_> {
         };
         let mut found = vec![];
         for group in groups {
+            if tally.has_programs {
+                let group = if tally.has_locks { group.max(self.target.warp as usize) } else { group };
+                let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group };
+                found.push((layout.clone(), self.estimate(tally, axes, &layout)));
+                continue;
+            }
+            found.extend(self.best_for_product(tally, axes, group));
             let whole_axes = if group > block { (1 << axes.len()) - 1 } else { 0 }..1usize << axes.len();
             let layouts = whole_axes.map(|whole| {
                 let tile = axes.iter().enumerate().map(|(axis, &size)| if whole & 1 << axis != 0 { size } else { 1 });
@@ -163,6 +189,10 @@ impl Model<'_> {
             found.push(grown);
         }
         found
+    }
+
+    pub fn is_tiled(&self, tally: &Tally, layout: &Layout) -> bool {
+        tally.products().any(|product| layout.tiling(product, self.target).is_some())
     }
 
     /// Tries larger tiles along the last two axes that are split, for wide accesses and for reuse.
@@ -192,15 +222,35 @@ impl Model<'_> {
             lanes if lanes <= block_threads => costs.block_barrier + 2.0 * costs.shuffle,
             _ => costs.grid_barrier,
         };
+        let tilings: Vec<(Product, Tiling)> =
+            tally.products().filter_map(|product| Some((product, layout.tiling(product, target)?))).collect();
+        let max_slots = if tilings.iter().any(|(_, tiling)| tiling.is_exact()) { MAX_SUMS } else { MAX_SLOTS };
         let is_in_memory = |count: usize, bytes: usize| {
             let in_block = (count * bytes).saturating_mul(block_threads) / group;
-            layout.slots(count) > MAX_SLOTS && (group == 1 && !target.is_simd() || in_block > target.shared_bytes / 4)
+            layout.slots(count) > max_slots && (group == 1 && !target.is_simd() || in_block > target.shared_bytes / 4)
         };
         let (mut instructions, mut extra_issue, mut waiting, mut code) = (PROLOGUE, 0.0, 0.0, 0.0);
         let mut scattered = 0.0;
         let (mut carried_registers, mut widest, mut traffic) = (0.0, 0.0f64, tally.traffic);
+        let (mut sums, mut shared) = (0.0f64, 0);
         for entry in &tally.entries {
+            if let Some((_, tiling)) = tilings.iter().find(|(product, _)| entry.product == Some(*product)) {
+                if entry.item == Item::Tiles {
+                    let (time, passes) = (tiling.time(target), tiling.passes().iter().product::<usize>() as f64);
+                    let (held, chunks) = ((tiling.pass[0] * tiling.pass[1] / group) as f64, tiling.chunks() as f64);
+                    extra_issue += entry.runs * time * costs.lane_rate / group as f64;
+                    waiting +=
+                        entry.runs * (time + passes * chunks * 3.0 * costs.block_barrier) + passes * 3.0 * costs.load;
+                    instructions +=
+                        entry.runs * passes * (30.0 * chunks + if tiling.is_exact() { 0.0 } else { 8.0 * held });
+                    code += entry.copies * tiling.code();
+                    sums = sums.max(held * tiling.sizes.dtype.bytes().div_ceil(4) as f64);
+                    shared += tiling.bytes() * if entry.runs * chunks > entry.copies { 3 } else { 1 };
+                }
+                continue;
+            }
             match entry.item {
+                Item::Tiles => {}
                 Item::Work(extent) => {
                     let slots = layout.slots(layout.count(extent));
                     instructions += entry.runs * slots as f64;
@@ -224,7 +274,7 @@ impl Model<'_> {
                     let count = layout.count(extent);
                     let slots = layout.slots(count);
                     let registers = (slots * bytes.div_ceil(4)) as f64;
-                    if slots > MAX_SLOTS {
+                    if slots > max_slots {
                         instructions += entry.runs * slots as f64 * if target.is_simd() { 2.0 } else { 8.0 };
                         if is_in_memory(count, bytes) {
                             traffic += entry.runs * 2.0 * (count * bytes) as f64 * instances as f64;
@@ -262,13 +312,20 @@ impl Model<'_> {
             }
         }
 
-        let registers = carried_registers + 2.0 * widest;
+        // What follows a product works on its sums where they are.
+        let registers = if tilings.is_empty() {
+            carried_registers + 2.0 * widest
+        } else {
+            (carried_registers + widest / 2.0).max(sums) + 24.0
+        };
         let available =
             f64::from(target.thread_registers).min(f64::from(target.processor_registers) / block_threads as f64);
         let needed = registers + 24.0;
         instructions *= (needed / available).clamp(1.0, 4.0).powi(2).min(4.0);
         let resident =
             f64::from(target.processor_threads).min(f64::from(target.processor_registers) / needed.min(available));
+        let resident =
+            resident.min((target.shared_bytes.checked_div(shared).unwrap_or(1 << 10).max(1) * block_threads) as f64);
         let blocks = (instances * group).div_ceil(block_threads);
         let (threads_each, wake) = busiest(target, blocks, block_threads, instructions + extra_issue);
         let bounds = [

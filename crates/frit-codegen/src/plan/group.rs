@@ -77,6 +77,9 @@ impl<'p> Group<'p> {
         let shapes = wanted.map(|k| splittable(graph, request.stage, k));
         let largest = shapes.max_by_key(|shape| shape.iter().filter(|&&size| size > 0).product::<usize>());
         let mut axes = if request.sink { sink_space(graph, request.stage) } else { largest.unwrap_or_default() };
+        if let OpKind::Grid { programs, .. } = request.stage.op.kind {
+            axes = smallvec::smallvec![programs];
+        }
         axes.retain(|size| *size > 1);
         while axes.len() > AXES {
             axes.remove((0..axes.len()).min_by_key(|&axis| axes[axis]).unwrap_or(0));
@@ -92,6 +95,11 @@ impl<'p> Group<'p> {
         self.tally.has_loop
     }
 
+    /// Whether it is a `Grid`, which shares its kernel with nothing.
+    pub fn has_programs(&self) -> bool {
+        self.tally.has_programs
+    }
+
     /// The estimate is for the group's present layout, if it has one.
     pub fn try_adding(&self, graph: &Graph, model: &Model, request: &Request) -> Trial {
         let stage = request.stage;
@@ -99,6 +107,10 @@ impl<'p> Group<'p> {
         let mut labeller = Labeller::new(graph, &self.labels);
         let sink = request.sink.then(|| self.guess(stage, &sink_space(graph, stage)));
         match sink {
+            Some(_) if !stage.bodies.is_empty() => {
+                labeller.settle(stage);
+                labeller.close(stage);
+            }
             Some(space) => labeller.demand_reads(stage, space),
             None => {
                 labeller.settle(stage);
@@ -117,8 +129,13 @@ impl<'p> Group<'p> {
         }
 
         let mut tally = self.tally.clone();
-        let mut counter =
-            Counter { labeller: &labeller, tally: &mut tally, reads: vec![], inner: FxHashSet::default() };
+        let mut counter = Counter {
+            labeller: &labeller,
+            tally: &mut tally,
+            reads: vec![],
+            inner: FxHashSet::default(),
+            product: None,
+        };
         counter.stage(stage, sink, 1.0);
         let outputs = if request.sink { vec![] } else { request.outputs.clone() };
         outputs.iter().for_each(|&value| counter.output(value));
@@ -168,7 +185,8 @@ impl<'p> Group<'p> {
 
     /// Settles on the best layout for all the members.
     pub fn finish(&mut self, model: &Model) {
-        if self.has_loop() && self.estimate().time > 4.0 * model.target.costs.launch {
+        let is_judged = self.has_loop() && !(self.has_programs() && model.is_tiled(&self.tally, &self.layouts[0].0));
+        if is_judged && self.estimate().time > 4.0 * model.target.costs.launch {
             self.layouts = model.layouts(&self.tally, &self.axes, true);
             self.layouts.sort_by(|a, b| a.1.time.total_cmp(&b.1.time));
             // Thread scope is where estimates are surest, so it is always tried.
@@ -199,7 +217,7 @@ impl<'p> Group<'p> {
                     | OpKind::Scatter { .. }
             )
         };
-        let has_order = self.members.iter().any(|member| is_ordered(&member.stage.op.kind));
+        let has_order = self.has_programs() || self.members.iter().any(|member| is_ordered(&member.stage.op.kind));
         if !has_order && model.forced_group.is_none() && alone.1.time < 1.25 * self.estimate().time {
             self.layouts = vec![alone];
         }

@@ -165,6 +165,10 @@ impl<'a> Labeller<'a> {
                     self.body(branch);
                 }
             }
+            (OpKind::Grid { .. }, [body]) => {
+                body.results.iter().for_each(|result| self.transfer(result, Labels::default()));
+                self.body(body);
+            }
             _ if stage.mask.is_some() => self.masks.extend(stage.mask),
             _ => {
                 let Some(labels) = self.unite(results.iter().copied()) else { return };

@@ -7,6 +7,7 @@
 pub mod cost;
 mod group;
 pub mod labels;
+mod products;
 mod tally;
 
 use frit_ir::{Literal, Op, OpKind, Region, Value};
@@ -121,6 +122,9 @@ impl<'p> Planner<'_, 'p> {
         if is_view(&op.kind) && (!needed || is_uploaded(self.graph, op.results[0])) {
             return;
         }
+        if let OpKind::Grid { .. } = op.kind {
+            return self.add_grid(stage);
+        }
         if is_buffer || stage.host_only || self.options.unfused && !stage.bodies.is_empty() {
             let obstacle = if stage.host_only { Obstacle::HostOnly } else { Obstacle::Requested };
             return self.add_host(stage, self.on_host(op), obstacle);
@@ -165,6 +169,17 @@ impl<'p> Planner<'_, 'p> {
             group.limit = group.limit.into_iter().chain(limit).min();
             group.add(stage, trial);
         }
+    }
+
+    /// A grid is a kernel of its own, which changes its arrays in place.
+    fn add_grid(&mut self, stage: Stage<'p>) {
+        let request = self.request(&stage, true, None);
+        let mut group = Group::around(self.graph, &request);
+        let trial = group.try_adding(self.graph, &self.model, &request);
+        group.boundary = Boundary::Refused(Obstacle::Programs);
+        self.record(&stage, self.nodes.len(), true);
+        group.add(stage, trial);
+        self.nodes.push(Node::Kernel(Box::new(group)));
     }
 
     fn limit(&self, stage: &Stage) -> Option<usize> {
@@ -228,6 +243,12 @@ impl<'p> Planner<'_, 'p> {
         for node in [bound].into_iter().chain(kernels.take(NEIGHBOURS)) {
             let Some(Node::Kernel(group)) = self.nodes.get(node) else { continue };
             let consumer = stage.op.results.iter().any(|value| group.inputs.contains_key(value));
+            if group.has_programs() {
+                if consumer && best.is_err() {
+                    best = Err(Boundary::Refused(Obstacle::Programs));
+                }
+                continue;
+            }
             // A stranger brings nothing but the launch, and may keep the kernel from taking its own producers.
             if !consumer && alone > 4.0 * launch && !stage.inputs().any(|value| self.shares(group, value)) {
                 continue;

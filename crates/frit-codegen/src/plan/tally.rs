@@ -7,6 +7,7 @@ use super::labels::{self, AXES, Labeller, Labels};
 use crate::access::Update;
 use crate::graph::is_view;
 use crate::stage::{Body, Read, Stage, Transfer};
+use crate::tiling::{self, Sizes};
 
 /// A number of elements for each instance: `local`, times the tile of each axis in the set `axes`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,6 +74,15 @@ pub enum Item {
         bytes: usize,
     },
     Access(Access),
+    /// The entry's product, where it is done in tiles.
+    Tiles,
+}
+
+/// A product that may be done in tiles, with the extents of its batch, rows and columns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Product {
+    pub whole: Sizes,
+    pub extents: [Extent; 3],
 }
 
 /// How often an item runs, and how often it stands in the code.
@@ -81,6 +91,8 @@ pub struct Entry {
     pub item: Item,
     pub runs: f64,
     pub copies: f64,
+    /// The product that it is a part of. Tiles take the place of all the other parts.
+    pub product: Option<Product>,
 }
 
 #[derive(Clone, Default)]
@@ -89,11 +101,15 @@ pub struct Tally {
     /// Bytes that must cross device memory.
     pub traffic: f64,
     pub has_loop: bool,
+    /// Whether its instances are the programs of a `Grid`, of which a group takes exactly one.
+    pub has_programs: bool,
+    /// Whether a program may wait for another, which must then not be in its warp.
+    pub has_locks: bool,
 }
 
 impl Tally {
     pub fn add(&mut self, entry: Entry) {
-        match self.entries.iter().position(|other| other.item == entry.item) {
+        match self.entries.iter().position(|other| other.item == entry.item && other.product == entry.product) {
             Some(at) => {
                 self.entries[at].runs += entry.runs;
                 self.entries[at].copies += entry.copies;
@@ -103,6 +119,10 @@ impl Tally {
             }
             None => self.entries.push(entry),
         }
+    }
+
+    pub fn products(&self) -> impl Iterator<Item = Product> {
+        self.entries.iter().filter(|entry| entry.item == Item::Tiles).filter_map(|entry| entry.product)
     }
 
     pub fn remove(&mut self, entry: Entry) {
@@ -125,6 +145,8 @@ pub struct Counter<'a> {
     pub reads: Vec<(Value, OuterRead)>,
     /// Values that are defined inside the stage.
     pub inner: FxHashSet<Value>,
+    /// The product that is being counted.
+    pub product: Option<Product>,
 }
 
 impl Counter<'_> {
@@ -144,6 +166,19 @@ impl Counter<'_> {
                 if counter.is_none() {
                     self.body(condition, &[], trips);
                 }
+            }
+            (&OpKind::Grid { programs, .. }, [body]) => {
+                self.tally.has_programs = true;
+                self.body(body, &[], runs);
+                self.reads.iter_mut().for_each(|(_, read)| read.bytes *= programs as f64);
+                self.tally.traffic +=
+                    stage.op.results.iter().map(|&array| graph.types[array].bytes() as f64).sum::<f64>();
+            }
+            (OpKind::Store(_) | OpKind::Atomic(..), _) => {
+                self.tally.has_locks |=
+                    matches!(stage.op.kind, OpKind::Atomic(_, change) if change.combiner().is_none());
+                self.plain(stage, Labels::default(), runs);
+                self.write(&stage.space, Labels::default(), frit_types::strides(&stage.space), runs);
             }
             (OpKind::Case, branches) => {
                 self.transfer(&stage.transfers[0], stage.op.operands[0], runs);
@@ -168,7 +203,9 @@ impl Counter<'_> {
     pub fn store(&mut self, value: Value, runs: f64, carried: bool) {
         let graph = self.labeller.graph;
         let extent = Extent::of(self.labeller.get(value).unwrap_or_default(), graph.shape(value), |_| true);
-        self.add(Item::Store { extent, bytes: graph.dtype(value).bytes(), carried }, runs, 1.0);
+        if graph.reference(value).is_none() {
+            self.add(Item::Store { extent, bytes: graph.dtype(value).bytes(), carried }, runs, 1.0);
+        }
     }
 
     /// Counts writing a value to its buffer.
@@ -183,11 +220,11 @@ impl Counter<'_> {
     }
 
     fn write(&mut self, space: &[usize], labels: Labels, strides: frit_types::Dims, runs: f64) {
-        self.add(access(space, space.len(), labels, &strides, Flow::Out), runs, 1.0);
+        self.add(self.access(space, space.len(), labels, &strides, Flow::Out), runs, 1.0);
     }
 
     fn add(&mut self, item: Item, runs: f64, each: f64) {
-        self.tally.add(Entry { item, runs: runs * each, copies: each });
+        self.tally.add(Entry { item, runs: runs * each, copies: each, product: self.product });
     }
 
     fn body(&mut self, body: &Body, results: &[Value], runs: f64) {
@@ -211,7 +248,14 @@ impl Counter<'_> {
     }
 
     fn plain(&mut self, stage: &Stage, labels: Labels, runs: f64) {
-        let update = Update::of(self.labeller.graph, stage.op);
+        let graph = self.labeller.graph;
+        if let Some(whole) = Sizes::of(graph, stage.op).filter(|whole| graph.has_tiles && whole.has_tiles()) {
+            let extents =
+                tiling::roles(graph, stage.op).map(|dims| Extent::of(labels, &stage.space, |dim| dims.contains(&dim)));
+            self.product = Some(Product { whole, extents });
+            self.add(Item::Tiles, runs, 1.0);
+        }
+        let update = Update::of(graph, stage.op);
         let serial = update.as_ref().map_or(&[][..], Update::serial);
         let trips: f64 = serial.iter().map(|&dim| stage.space[dim] as f64).product();
         for &(dims, cost) in &stage.work {
@@ -227,6 +271,7 @@ impl Counter<'_> {
             self.add(Item::Combine { kept, steps, by_rows }, runs, stage.op.results.len() as f64);
         }
         stage.reads.iter().for_each(|read| self.read(read, &stage.space, stage.kept, labels, runs));
+        self.product = None;
     }
 
     fn read(&mut self, read: &Read, space: &[usize], kept: usize, labels: Labels, runs: f64) {
@@ -240,8 +285,12 @@ impl Counter<'_> {
         let stays = longest(shape, own)
             .is_none_or(|dim| read.dims[dim].is_some() && read.dims[dim] == longest(space, labels))
             || read.dims.iter().copied().eq((0..space.len()).map(Some));
-        let exchange =
-            (!stays).then(|| Entry { item: Item::Exchange(Extent::of(own, shape, |_| true)), runs, copies: 1.0 });
+        let exchange = (!stays).then(|| Entry {
+            item: Item::Exchange(Extent::of(own, shape, |_| true)),
+            runs,
+            copies: 1.0,
+            product: self.product,
+        });
         if self.inner.contains(&read.value) {
             exchange.into_iter().for_each(|entry| self.tally.add(entry));
             return self.add(Item::Work(Extent::of(labels, space, |_| !stays)), runs, if stays { 0.0 } else { 1.0 });
@@ -249,7 +298,7 @@ impl Counter<'_> {
         let points: f64 = (0..space.len()).filter(|&dim| read.strides[dim] > 0).map(|dim| space[dim] as f64).product();
         let bytes = runs * read.times * points * graph.dtype(read.value).bytes() as f64;
         let access = Entry {
-            item: access(
+            item: self.access(
                 space,
                 kept,
                 labels,
@@ -258,8 +307,26 @@ impl Counter<'_> {
             ),
             runs: runs * read.times,
             copies: read.times,
+            product: self.product,
         };
         self.reads.push((read.value, OuterRead { access, exchange, bytes }));
+    }
+
+    fn access(&self, space: &[usize], kept: usize, labels: Labels, strides: &[usize], flow: Flow) -> Item {
+        let near = |dim: usize| strides[dim].min(64) as u8;
+        let unlabelled =
+            (0..space.len()).filter(|&dim| labels.axis(dim).is_none() && strides[dim] > 0 && space[dim] > 1);
+        let distinct = Extent::of(labels, space, |dim| strides[dim] > 0);
+        // Where a program's block lies is not known, and it is likely to follow that of the program before.
+        let apart = if self.tally.has_programs { distinct.local.min(64) as u8 } else { 0 };
+        Item::Access(Access {
+            kept: Extent::of(labels, space, |dim| dim < kept),
+            steps: space[kept..].iter().product(),
+            distinct,
+            strides: std::array::from_fn(|axis| labels.dim(axis).map_or(apart, near)),
+            local_stride: unlabelled.map(near).min().unwrap_or(0),
+            flow,
+        })
     }
 }
 
@@ -270,17 +337,4 @@ fn stage_strides(stage: &Stage) -> frit_types::Dims {
         (0..strides.len()).filter(|dim| !indexing.window_dims.contains(dim)).for_each(|dim| strides[dim] = usize::MAX);
     }
     strides
-}
-
-fn access(space: &[usize], kept: usize, labels: Labels, strides: &[usize], flow: Flow) -> Item {
-    let near = |dim: usize| strides[dim].min(64) as u8;
-    let unlabelled = (0..space.len()).filter(|&dim| labels.axis(dim).is_none() && strides[dim] > 0 && space[dim] > 1);
-    Item::Access(Access {
-        kept: Extent::of(labels, space, |dim| dim < kept),
-        steps: space[kept..].iter().product(),
-        distinct: Extent::of(labels, space, |dim| strides[dim] > 0),
-        strides: std::array::from_fn(|axis| labels.dim(axis).map_or(0, near)),
-        local_stride: unlabelled.map(near).min().unwrap_or(0),
-        flow,
-    })
 }

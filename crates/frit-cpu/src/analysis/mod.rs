@@ -136,7 +136,9 @@ impl<'a> Analysis<'a> {
                     self.regs[to].pattern =
                         (is_broadcast || self.is_uniform(value, possible)).then_some(Pattern::UNIFORM);
                 }
-                Stmt::Store(..) | Stmt::Atomic(..) | Stmt::Barrier(_) | Stmt::Poll => {}
+                &Stmt::Exchange { to, .. } => self.regs[to].pattern = None,
+                Stmt::Store(..) | Stmt::Atomic(..) | Stmt::Barrier(_) | Stmt::Poll | Stmt::Check { .. } => {}
+                Stmt::Copy(_) | Stmt::Await(_) | Stmt::LoadMatrices { .. } | Stmt::Multiply(_) => {}
                 Stmt::If { condition, then, otherwise } => {
                     for (arm, wanted) in [(then, true), (otherwise, false)] {
                         match self.narrow(possible, *condition, wanted) {

@@ -189,7 +189,7 @@ fn fold(kernel: &Kernel, ty: Ty, expr: Expr, patterns: &[Pattern]) -> Option<Pat
     for (lane, bits) in lanes.iter_mut().enumerate() {
         let [a, b, c] = operands.map(|lanes| lanes[lane]);
         *bits = match expr {
-            Expr::Block | Expr::Get(_) => return None,
+            Expr::Block | Expr::Get(_) | Expr::Pair(..) => return None,
             Expr::Const(bits) => return Some(Pattern::of_constant(bits)),
             Expr::Thread => lane as u64,
             Expr::Unary(op, _) => eval::unary(op, ty, a),

@@ -8,7 +8,7 @@ use std::array;
 
 use cranelift_codegen::ir::types::{I8X16, I32, I32X4, I64, I64X2};
 use cranelift_codegen::ir::{AtomicRmwOp, Block, InstBuilder, MemFlagsData, StackSlot, Type, Value};
-use frit_kernel::{Address, Atomic, Binary, Cell, Reg, Space, Ty};
+use frit_kernel::{Address, Atomic, Binary, Cell, Exchange, Reg, Space, Ty};
 use frit_types::Direction;
 
 use super::Emitter;
@@ -62,8 +62,7 @@ impl Emitter<'_> {
                 let staged = this.staged_address(this.staged_values, ty.lane_type(), lane);
                 this.clif.ins().store(ACCESS, value, staged, 0);
             });
-            let unstage = |part| self.clif.ins().stack_load(I64, ty, self.staged_values, (part * VECTOR_BYTES) as i32);
-            let staged: Parts = (0..part_count(cell.ty())).map(unstage).collect();
+            let staged = self.unstage(cell.ty());
             self.clif.ins().jump(join, &block_args(&staged));
             vectors = self.clif.enter(join);
         }
@@ -121,6 +120,37 @@ impl Emitter<'_> {
             let value = this.staged_lane(this.staged_values, scalar_type(memory.cell.ty()), lane);
             this.clif.update(op, memory.cell, location, value, is_contended);
         });
+    }
+
+    pub fn exchange(&mut self, to: Reg, how: Exchange, address: Address, value: Reg) {
+        let cell = self.kernel.mems[address.mem].cell;
+        let (ty, vectors) = (scalar_type(cell.ty()), self.vectors(value));
+        self.stage(self.staged_values, &vectors);
+        if let Exchange::IfEqual(expected) = how {
+            let vectors = self.vectors(expected);
+            self.stage(self.staged_expected, &vectors);
+        }
+        self.each_active_lane(address, false, |this, location, lane| {
+            let value = this.staged_lane(this.staged_values, ty, lane);
+            let old = match how {
+                Exchange::Combine(op) => this.clif.update(op, cell, location, value, this.is_threaded),
+                Exchange::IfEqual(_) => {
+                    let expected = this.staged_lane(this.staged_expected, ty, lane);
+                    let pointer = this.clif.add_constant(location.0, location.1.into());
+                    this.clif.ins().atomic_cas(MemFlagsData::trusted(), pointer, expected, value)
+                }
+            };
+            let staged = this.staged_address(this.staged_values, ty, lane);
+            this.clif.ins().store(ACCESS, old, staged, 0);
+        });
+        let vectors = self.unstage(cell.ty());
+        self.define_vectors(to, vectors);
+    }
+
+    fn unstage(&mut self, ty: Ty) -> Parts {
+        let part =
+            |part| self.clif.ins().stack_load(I64, vector_type(ty), self.staged_values, (part * VECTOR_BYTES) as i32);
+        (0..part_count(ty)).map(part).collect()
     }
 
     /// Puts vectors on the stack, where a lane can be chosen at run time.
@@ -361,7 +391,8 @@ impl Clif<'_> {
         }
     }
 
-    fn update(&mut self, op: Atomic, cell: Cell, location: Location, value: Value, is_contended: bool) {
+    /// Returns what the cell held.
+    fn update(&mut self, op: Atomic, cell: Cell, location: Location, value: Value, is_contended: bool) -> Value {
         let (plain, locked) = match op {
             Atomic::Add => (Binary::Add, AtomicRmwOp::Add),
             Atomic::Min => (Binary::Min, AtomicRmwOp::Smin),
@@ -375,12 +406,12 @@ impl Clif<'_> {
         if !is_contended {
             let old = self.read_cell(cell, location);
             let new = self.binary(plain, cell.ty(), old, value, None);
-            return self.write_cell(cell, location, new);
+            self.write_cell(cell, location, new);
+            return old;
         }
         let (ty, pointer) = (self.ty(value), self.add_constant(location.0, location.1.into()));
         if ty.is_int() {
-            self.ins().atomic_rmw(ty, MemFlagsData::trusted(), locked, pointer, value);
-            return;
+            return self.ins().atomic_rmw(ty, MemFlagsData::trusted(), locked, pointer, value);
         }
         let (retry, done) = (self.block_with([ty.as_int()]), self.create_block());
         let initial = self.ins().load(ty.as_int(), ACCESS, pointer, 0);
@@ -395,5 +426,6 @@ impl Clif<'_> {
         self.ins().brif(succeeded, done, &[], retry, &block_args(&[found]));
         self.seal_block(retry);
         self.enter(done);
+        old
     }
 }

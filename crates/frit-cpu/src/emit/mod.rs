@@ -110,6 +110,7 @@ struct Emitter<'a> {
     exit: Exit,
     staged_indices: StackSlot,
     staged_values: StackSlot,
+    staged_expected: StackSlot,
 }
 
 impl<'a> Emitter<'a> {
@@ -133,7 +134,8 @@ impl<'a> Emitter<'a> {
             offset += LANES * memory.bytes();
         }
         let slot = StackSlotData::new(StackSlotKind::ExplicitSlot, 8 * LANES as u32, 4);
-        let [staged_indices, staged_values] = [slot.clone(), slot].map(|slot| clif.create_sized_stack_slot(slot));
+        let [staged_indices, staged_values, staged_expected] =
+            [(); 3].map(|()| clif.create_sized_stack_slot(slot.clone()));
         let mut this = Self {
             kernel,
             analysis,
@@ -151,6 +153,7 @@ impl<'a> Emitter<'a> {
             exit,
             staged_indices,
             staged_values,
+            staged_expected,
         };
         if kernel.params <= RESIDENT_PARAMS {
             this.resident_params = (0..kernel.params).map(|param| this.param(param)).collect();
@@ -179,7 +182,11 @@ impl<'a> Emitter<'a> {
                 }
                 &Stmt::Atomic(op, address, value) => self.atomic(op, address, value),
                 &Stmt::Shuffle { to, value, lane, width } => self.shuffle(to, value, lane, width as usize),
-                Stmt::Barrier(_) => {}
+                &Stmt::Exchange { to, how, address, value } => self.exchange(to, how, address, value),
+                Stmt::Barrier(_) | Stmt::Await(_) | Stmt::Check { .. } => {}
+                Stmt::Copy(_) | Stmt::LoadMatrices { .. } | Stmt::Multiply(_) => {
+                    unreachable!("a CPU has no matrix units")
+                }
                 Stmt::Poll => self.poll(),
                 Stmt::If { condition, then, otherwise } if self.is_uniform(*condition) => {
                     self.uniform_branch(*condition, then, otherwise);

@@ -3,7 +3,7 @@
 use frit_kernel::{Binary, Cast, Expr, Reg, Ty, Unary, eval};
 use frit_types::Direction;
 
-use super::{Class, Operand, Printer, Suffix, emit};
+use super::{Class, HOPPER, Operand, Printer, Suffix, emit};
 
 /// The first architecture with `min.NaN`, `max.NaN` and conversion to `bf16`.
 const AMPERE: u32 = 80;
@@ -30,6 +30,10 @@ impl Printer<'_> {
                 let (from, a) = (self.ty(a), self.register(a));
                 self.cast(cast, from, ty, to, a);
             }
+            Expr::Pair(factor, low, high) => {
+                let (low, high) = (self.register(low), self.register(high));
+                emit!(self, "cvt.rn.{factor}x2.f32 {to}, {high}, {low}");
+            }
             Expr::Get(var) => {
                 let from = self.var(var);
                 self.copy(ty, to, from);
@@ -48,6 +52,9 @@ impl Printer<'_> {
             Unary::Exp2Approx => ("ex2.approx.ftz", 'f'),
             Unary::RcpApprox => ("rcp.approx.ftz", 'f'),
             Unary::RsqrtApprox => ("rsqrt.approx.ftz", 'f'),
+            Unary::RoundTf32 => {
+                return emit!(self, "cvt.{}.tf32.f32 {to}, {a}", if self.sm >= HOPPER { "rn" } else { "rna" });
+            }
             Unary::Floor => return emit!(self, "cvt.rmi.{ty}.{ty} {to}, {a}"),
             Unary::Ceil => return emit!(self, "cvt.rpi.{ty}.{ty} {to}, {a}"),
             Unary::Trunc => return emit!(self, "cvt.rzi.{ty}.{ty} {to}, {a}"),
@@ -101,9 +108,15 @@ impl Printer<'_> {
             Cast::Unsigned => self.convert('u', from, ty, to, a),
             Cast::ToBF16 if self.sm < AMPERE => self.round_to_bf16(to, a),
             // The hardware makes every NaN positive, so the sign is put back.
-            Cast::ToF16 | Cast::ToBF16 => {
+            Cast::ToBF16 => {
+                let (rounded, signed) = (self.fresh(Ty::F32), self.fresh(Ty::F32));
+                emit!(self, "cvt.rn.bf16x2.f32 {rounded}, {a}, 0f00000000");
+                emit!(self, "copysign.f32 {signed}, {a}, {rounded}");
+                emit!(self, "shr.b32 {to}, {signed}, 16");
+            }
+            Cast::ToF16 => {
                 let (half, rounded, sign) = (self.fresh(Class::B16), self.fresh(Ty::I32), self.fresh(Ty::I32));
-                emit!(self, "cvt.rn.{}.f32 {half}, {a}", if cast == Cast::ToF16 { "f16" } else { "bf16" });
+                emit!(self, "cvt.rn.f16.f32 {half}, {a}");
                 emit!(self, "cvt.u32.u16 {rounded}, {half}");
                 emit!(self, "shr.b32 {sign}, {a}, 16");
                 emit!(self, "and.b32 {sign}, {sign}, 0x8000");

@@ -1,6 +1,6 @@
 //! Addresses, loads, stores and atomics. Narrow cells travel packed into 32-bit words.
 
-use frit_kernel::{Address, Atomic, Mem, Memory, Reg, Space, Stmt, Ty, eval, walk};
+use frit_kernel::{Address, Atomic, Exchange, Mem, Memory, Reg, Space, Tile, Ty, eval, walk};
 
 use super::{Class, Operand, Printer, Suffix, dynamic_shared_bytes, emit};
 
@@ -23,7 +23,7 @@ fn shape(memory: Memory, count: usize) -> (String, usize) {
     (if count == packed { ty } else { format!("v{}.{ty}", count / packed) }, packed)
 }
 
-fn vector(words: &[Operand]) -> String {
+pub(super) fn vector(words: &[Operand]) -> String {
     match words {
         [word] => word.to_string(),
         _ => format!("{{{}}}", words.iter().map(Operand::to_string).collect::<Vec<_>>().join(", ")),
@@ -41,13 +41,14 @@ impl Printer<'_> {
         let kernel = self.kernel;
         let shared = if dynamic_shared_bytes(kernel) > 0 { "dynamic_shared" } else { "static_shared" };
         if kernel.shared_bytes() > dynamic_shared_bytes(kernel) {
-            emit!(self, ".shared .align 16 .b8 {shared}[{}]", kernel.shared_bytes());
+            let alignment = if self.has_warp_groups { Tile::ALIGNMENT } else { 16 };
+            emit!(self, ".shared .align {alignment} .b8 {shared}[{}]", kernel.shared_bytes());
         }
         walk(&kernel.body, &mut |stmt| {
-            if let Stmt::Load(_, address) | Stmt::Store(address, _) | Stmt::Atomic(_, address, _) = stmt
-                && self.bases[address.mem].is_none()
-            {
-                self.bases[address.mem] = Some(self.base(address.mem, shared));
+            for mem in stmt.memories() {
+                if self.bases[mem].is_none() {
+                    self.bases[mem] = Some(self.base(mem, shared));
+                }
             }
         });
     }
@@ -75,7 +76,12 @@ impl Printer<'_> {
     }
 
     /// A register plus an immediate. `ptxas` shares the register among accesses that differ only in their offset.
-    fn address(&mut self, Address { mem, index, offset }: Address) -> String {
+    pub(super) fn address(&mut self, address: Address) -> String {
+        let (base, bytes) = self.pointer(address);
+        format!("[{base}+{bytes}]")
+    }
+
+    pub(super) fn pointer(&mut self, Address { mem, index, offset }: Address) -> (Operand, i64) {
         let memory = self.kernel.mems[mem];
         let (width, mut base) = (memory.cell.bytes() as i64, self.bases[mem].expect("the memory is bound"));
         let pointer = if matches!(memory.space, Space::Shared { .. }) { Ty::I32 } else { Ty::I64 };
@@ -97,11 +103,11 @@ impl Printer<'_> {
         }
         let bytes = cells.wrapping_mul(width);
         if (-NEAR..NEAR).contains(&bytes) {
-            return format!("[{base}+{bytes}]");
+            return (base, bytes);
         }
         let (sum, far) = (self.fresh(pointer), Operand::Immediate(pointer, bytes as u64));
         emit!(self, "add.s{} {sum}, {base}, {far}", pointer.bits());
-        format!("[{sum}]")
+        (sum, 0)
     }
 
     pub(super) fn load(&mut self, to: &[Reg], address: Address) {
@@ -138,14 +144,28 @@ impl Printer<'_> {
 
     pub(super) fn atomic(&mut self, op: Atomic, address: Address, value: Reg) {
         let (memory, address) = (self.kernel.mems[address.mem], self.address(address));
-        let (name, reading) = match op {
-            Atomic::Add => ("add", 'u'),
-            Atomic::Min | Atomic::Max => (op.name(), 's'),
-            Atomic::UMin => ("min", 'u'),
-            Atomic::UMax => ("max", 'u'),
-            Atomic::And | Atomic::Or | Atomic::Xor => (op.name(), 'b'),
-        };
+        let (name, reading) = atomic_name(op);
         let (ty, value) = (Suffix(self.ty(value), reading), self.operand(value));
         emit!(self, "red.{}.{name}.{ty} {address}, {value}", space(memory));
+    }
+
+    pub(super) fn exchange(&mut self, to: Reg, how: Exchange, address: Address, value: Reg) {
+        let ((name, reading), expected) = match how {
+            Exchange::Combine(op) => (atomic_name(op), String::new()),
+            Exchange::IfEqual(expected) => (("cas", 'b'), format!("{}, ", self.operand(expected))),
+        };
+        let (ty, address, value) = (Suffix(self.ty(value), reading), self.address(address), self.operand(value));
+        let to = self.define(to);
+        emit!(self, "atom.acq_rel.gpu.global.{name}.{ty} {to}, {address}, {expected}{value}");
+    }
+}
+
+fn atomic_name(op: Atomic) -> (&'static str, char) {
+    match op {
+        Atomic::Add => ("add", 'u'),
+        Atomic::Min | Atomic::Max => (op.name(), 's'),
+        Atomic::UMin => ("min", 'u'),
+        Atomic::UMax => ("max", 'u'),
+        Atomic::And | Atomic::Or | Atomic::Xor => (op.name(), 'b'),
     }
 }

@@ -4,6 +4,7 @@
 //! as plain bits, and each instruction says how it reads them.
 
 mod arithmetic;
+mod matrix;
 mod memory;
 mod teams;
 
@@ -11,7 +12,7 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Display, Write};
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use frit_kernel::{Expr, Kernel, Mem, Reg, Stmt, Target, Ty, Var, eval};
+use frit_kernel::{Expr, Kernel, Mem, Reg, Stmt, Target, Tile, Ty, Var, eval};
 use frit_types::{Error, Frame, Result};
 
 use crate::control::takes_control_block;
@@ -34,6 +35,10 @@ const ARCHITECTURES: &[(u32, &str)] = &[
 /// An unknown card gets PTX for this architecture at most, which every assembler that knows the card will accept.
 const PORTABLE: u32 = 90;
 
+/// The architecture that has warp groups. Code that uses them runs on no other, and needs a later version of PTX.
+const HOPPER: u32 = 90;
+const WARP_GROUPS_VERSION: &str = "8.0";
+
 /// A kernel with more shared memory than this must be given it at launch.
 const STATIC_SHARED_BYTES: usize = 48 << 10;
 
@@ -54,6 +59,7 @@ pub(crate) struct Entry {
     pub text: String,
     /// The directives for the files that its line table mentions.
     files: Vec<String>,
+    has_warp_groups: bool,
 }
 
 /// A source line, with the number that its file has throughout a program.
@@ -101,9 +107,13 @@ impl Dialect {
     }
 
     pub fn module<'a>(self, entries: impl IntoIterator<Item = &'a Entry>) -> String {
-        let mut text = format!(".version {}\n.target sm_{}\n.address_size 64\n\n", self.version, self.sm);
-        text.push_str(".extern .shared .align 16 .b8 dynamic_shared[];\n");
         let entries: Vec<&Entry> = entries.into_iter().collect();
+        let (version, suffix, alignment) = match entries.iter().any(|entry| entry.has_warp_groups) {
+            true => (WARP_GROUPS_VERSION, "a", Tile::ALIGNMENT),
+            false => (self.version, "", 16),
+        };
+        let mut text = format!(".version {version}\n.target sm_{}{suffix}\n.address_size 64\n\n", self.sm);
+        text += &format!(".extern .shared .align {alignment} .b8 dynamic_shared[];\n");
         text.extend(entries.iter().flat_map(|entry| &entry.files).map(String::as_str).collect::<BTreeSet<_>>());
         text.extend(entries.iter().flat_map(|entry| ["\n", &entry.text]));
         text
@@ -125,6 +135,8 @@ impl Dialect {
             bases: SecondaryMap::new(),
             varying: teams::varying(kernel),
             converged: true,
+            has_warp_groups: kernel.has_warp_groups(),
+            unfinished: Vec::new(),
         };
         printer.bind_memories();
         printer.prepare_teams();
@@ -139,13 +151,21 @@ impl Dialect {
         let mut text = format!(".visible .entry {name}({})\n.maxntid {}\n", params.join(","), kernel.block_threads);
         if cooperative {
             text += &format!(".minnctapersm {}\n", kernel.blocks.div_ceil(target.processors));
+        } else if kernel.residents > 1 {
+            text += &format!(".minnctapersm {}\n", kernel.residents);
         }
         text += "{\n";
         for ((ty, prefix), count) in CLASSES.into_iter().zip(printer.counts).filter(|&(_, count)| count > 0) {
             text += &format!("\t.reg .{ty} %{prefix}<{count}>;\n");
         }
         let files = lines.iter().flatten().map(Line::file_directive).collect();
-        Entry { position, name, text: text + &printer.text + "\tret;\n}\n", files }
+        Entry {
+            position,
+            name,
+            text: text + &printer.text + "\tret;\n}\n",
+            files,
+            has_warp_groups: printer.has_warp_groups,
+        }
     }
 }
 
@@ -219,6 +239,9 @@ struct Printer<'a> {
     varying: EntitySet<Reg>,
     /// Whether whole warps reach the statement being printed.
     converged: bool,
+    has_warp_groups: bool,
+    /// The results of warp groups' products that may still be running.
+    unfinished: Vec<Reg>,
 }
 
 macro_rules! emit {
@@ -287,6 +310,7 @@ impl Printer<'_> {
 
     fn stmts(&mut self, stmts: &[Stmt]) {
         for stmt in stmts {
+            self.finish_products_before(Some(stmt));
             match *stmt {
                 Stmt::Let(to, Expr::Const(bits)) if self.ty(to) != Ty::Pred => {
                     self.regs[to] = Some(Operand::Immediate(self.ty(to), bits));
@@ -303,6 +327,12 @@ impl Printer<'_> {
                 Stmt::Store(address, ref values) => self.store(address, values),
                 Stmt::Atomic(op, address, value) => self.atomic(op, address, value),
                 Stmt::Shuffle { to, value, lane, width } => self.shuffle(to, value, lane, width),
+                Stmt::Exchange { to, how, address, value } => self.exchange(to, how, address, value),
+                Stmt::Copy(transfer) => self.start_copy(transfer),
+                Stmt::Await(batches) => self.await_copies(batches),
+                Stmt::LoadMatrices { ref to, address, transposed } => self.load_matrices(to, address, transposed),
+                Stmt::Multiply(ref multiply) => self.multiply(multiply),
+                Stmt::Check { .. } => {}
                 Stmt::Barrier(team) => self.barrier(team),
                 Stmt::Poll => self.poll(),
                 Stmt::If { condition, ref then, ref otherwise } => {
@@ -313,6 +343,7 @@ impl Printer<'_> {
                 }
             }
         }
+        self.finish_products_before(None);
     }
 
     fn governed_by(&mut self, condition: Reg, print: impl FnOnce(&mut Self)) {

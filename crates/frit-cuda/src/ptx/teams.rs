@@ -87,7 +87,13 @@ impl Printer<'_> {
                 let members = self.members(width);
                 emit!(self, "bar.warp.sync {members}");
             }
-            Team::Block => emit!(self, "bar.sync 0"),
+            Team::Block => {
+                // Warp groups read shared memory by another path than threads write it.
+                if self.has_warp_groups {
+                    emit!(self, "fence.proxy.async.shared::cta");
+                }
+                emit!(self, "bar.sync 0")
+            }
             Team::Grid => self.grid_barrier(),
         }
     }
@@ -176,7 +182,8 @@ impl Variation<'_> {
         for stmt in stmts {
             let varies = stmt.uses().iter().any(|&reg| self.regs.contains(reg))
                 || match *stmt {
-                    Stmt::Let(_, Expr::Thread) | Stmt::Shuffle { .. } => true,
+                    Stmt::Let(_, Expr::Thread) | Stmt::Shuffle { .. } | Stmt::Exchange { .. } => true,
+                    Stmt::LoadMatrices { .. } | Stmt::Multiply(_) => true,
                     Stmt::Let(_, Expr::Get(var)) => self.vars.contains(var),
                     Stmt::Load(_, address) => self.kernel.mems[address.mem].space == Space::Local,
                     _ => false,

@@ -7,6 +7,7 @@ mod array;
 mod combine;
 mod layout;
 mod linalg;
+mod places;
 mod scalar;
 
 use cranelift_entity::PrimaryMap;
@@ -14,7 +15,7 @@ use frit_types::{ArrayType, DType, Error, Result};
 use rustc_hash::FxHashMap;
 
 use self::array::Array;
-use crate::{Literal, Op, OpKind, Program, Region, Value};
+use crate::{Change, Literal, Op, OpKind, Program, Region, Value};
 
 /// Runs a program that verifies. Each result has all its elements stored. Reaching a callback is an error.
 pub fn interpret(program: &Program, args: &[Literal]) -> Result<Vec<Literal>> {
@@ -102,6 +103,12 @@ impl<'a> Machine<'a> {
                 let named = usize::try_from(args[0].integer(&[])).ok().and_then(|index| op.regions.get(index));
                 self.run(named.unwrap_or(&op.regions[op.regions.len() - 1]), &[])
             }
+            OpKind::Grid { programs, .. } => (0..*programs as u64).try_fold(operands.to_vec(), |arrays, number| {
+                self.run(&op.regions[0], &[vec![Literal::from_bits(DType::I32, [number])], arrays].concat())
+            }),
+            OpKind::Load(place) => Ok(vec![places::load(place, args)]),
+            OpKind::Store(place) => Ok(places::change(place, Change::Swap, args)[..1].to_vec()),
+            OpKind::Atomic(place, change) => Ok(places::change(place, *change, args).into()),
             OpKind::Routine { routine, complex } => linalg::routine(*routine, *complex, args),
             OpKind::Call(_) => Err(Error::Unsupported("the interpreter cannot call a library".into())),
             OpKind::Barrier => Ok(operands.to_vec()),

@@ -11,7 +11,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::listed;
 use crate::signature::Checked;
-use crate::{DotDims, Indexing, OpKind, Precision, Slide, WindowDim};
+use crate::{Change, DotDims, Indexing, OpKind, Place, Precision, Slide, WindowDim};
 
 /// Collects `name=value` for each attribute that says something.
 struct Writer(Vec<String>);
@@ -53,6 +53,9 @@ pub(super) fn print(kind: &OpKind) -> Vec<String> {
             let out = out.one("library", call.library).one("routine", routine.name()).routine(routine);
             out.one("dtype", dtype).list("batch", batch).list("sizes", sizes)
         }
+        OpKind::Grid { programs, fresh } => out.one("programs", programs).list("fresh", fresh),
+        OpKind::Load(place) | OpKind::Store(place) => out.place(place),
+        OpKind::Atomic(place, change) => out.one("change", change).place(place),
         OpKind::Callback { id, effects } => out.one("id", id).flag("effects", *effects),
         OpKind::Constant(_) | OpKind::Unary(_) | OpKind::Binary(_) | OpKind::Select | OpKind::Fma => &mut out,
         OpKind::Convert | OpKind::Bitcast | OpKind::Reshape | OpKind::DynamicSlice => &mut out,
@@ -89,6 +92,10 @@ impl Writer {
             self.one("rank", rank);
         }
         routine.flags().into_iter().fold(self, |out, (name, set)| out.flag(name, *set))
+    }
+
+    fn place(&mut self, place: &Place) -> &mut Self {
+        self.per_dim("along", &place.along, 0).per_dim("steps", &place.steps, 0).list("overhang", &place.overhang)
     }
 
     fn indexing(&mut self, indexing: &Indexing) -> &mut Self {
@@ -150,6 +157,10 @@ pub(super) fn parse(name: &str, attributes: Vec<(&str, Vec<&str>)>, rank: usize)
         "call" => OpKind::Call(Box::new(r.call()?)),
         "while" => OpKind::While,
         "case" => OpKind::Case,
+        "grid" => OpKind::Grid { programs: r.one("programs")?, fresh: r.list("fresh")? },
+        "load" => OpKind::Load(r.place()?),
+        "store" => OpKind::Store(r.place()?),
+        "atomic" => OpKind::Atomic(r.place()?, r.named("change", Change::from_name)?),
         "barrier" => OpKind::Barrier,
         "callback" => OpKind::Callback { id: r.one("id")?, effects: r.flag("effects")? },
         _ => return Err("there is no such op".into()),
@@ -218,6 +229,11 @@ impl Reader<'_> {
             array_batch: self.list("array_batch")?,
             index_batch: self.list("index_batch")?,
         }))
+    }
+
+    fn place(&mut self) -> Checked<Box<Place>> {
+        let (along, steps) = (self.per_dim("along", 0)?, self.per_dim("steps", 0)?);
+        Ok(Box::new(Place { along, steps, overhang: self.list("overhang")? }))
     }
 
     fn slides(&mut self) -> Checked<Vec<Slide>> {

@@ -3,7 +3,7 @@
 use frit_types::Direction;
 
 use super::Builder;
-use crate::{Binary, Cast, Expr, Reg, Ty, Unary, eval};
+use crate::{Binary, Cast, Expr, Factor, Reg, Ty, Unary, eval};
 
 impl Builder<'_> {
     /// Orders the operands of a commutative operation, a constant last.
@@ -14,9 +14,28 @@ impl Builder<'_> {
             Expr::Binary(op @ (Add | Mul | Min | Max | UMin | UMax | And | Or | Xor), a, b) if rank(a) > rank(b) => {
                 Expr::Binary(op, b, a)
             }
+            Expr::Pair(factor, a, b) => Expr::Pair(factor, self.unrounded(factor, a), self.unrounded(factor, b)),
             Expr::Fma(a, b, c) if rank(a) > rank(b) => Expr::Fma(b, a, c),
             Expr::Compare(direction, a, b) if rank(a) > rank(b) => Expr::Compare(direction.swapped(), b, a),
             _ => expr,
+        }
+    }
+
+    /// What an `F32` was before it was rounded to a factor, if it was.
+    fn unrounded(&self, factor: Factor, x: Reg) -> Reg {
+        let (bits, rounding) = match (factor, self.definition(x)) {
+            (Factor::F16, Some(Expr::Cast(Cast::FromF16, bits))) => (bits, Cast::ToF16),
+            (Factor::BF16, Some(Expr::Cast(Cast::Bits, high))) => match self.definition(high) {
+                Some(Expr::Binary(Binary::Shl, bits, count)) if self.as_constant(count) == Some(16) => {
+                    (bits, Cast::ToBF16)
+                }
+                _ => return x,
+            },
+            _ => return x,
+        };
+        match self.definition(bits) {
+            Some(Expr::Cast(cast, exact)) if cast == rounding => exact,
+            _ => x,
         }
     }
 
@@ -56,6 +75,11 @@ impl Builder<'_> {
         }
     }
 
+    /// How many low bits of an integer are known to be zero.
+    pub fn trailing_zeros(&self, reg: Reg) -> u32 {
+        self.possible_bits(reg).trailing_zeros()
+    }
+
     pub(super) fn possible_bits(&self, reg: Reg) -> u64 {
         self.definitions[reg].possible
     }
@@ -73,6 +97,12 @@ impl Builder<'_> {
             Expr::Thread | Expr::Block => Some(i32::MAX as u64),
             Expr::Cast(Cast::ToF16 | Cast::ToBF16, _) => Some(0xffff),
             Expr::Cast(Cast::Unsigned, a) if (self.ty(a), ty) == (Ty::I32, Ty::I64) => Some(bits(a) & 0xffff_ffff),
+            Expr::Binary(Binary::Add | Binary::Sub, a, b) if !ty.is_float() => {
+                u64::MAX.checked_shl((bits(a) | bits(b)).trailing_zeros())
+            }
+            Expr::Binary(Binary::Mul, a, b) if !ty.is_float() => {
+                u64::MAX.checked_shl(self.trailing_zeros(a) + self.trailing_zeros(b))
+            }
             Expr::Binary(Binary::And, a, b) => Some(bits(a) & bits(b)),
             Expr::Binary(Binary::Or | Binary::Xor, a, b) | Expr::Select(_, a, b) => Some(bits(a) | bits(b)),
             Expr::Binary(op @ (Binary::Shl | Binary::UShr), a, count) => {
@@ -86,12 +116,15 @@ impl Builder<'_> {
         let bits = |reg| self.as_constant(reg);
         Some(match expr {
             // Hardware may differ in the last bit, and a value must not depend on whether it was folded.
-            Expr::Unary(Unary::Exp2Approx | Unary::RcpApprox | Unary::RsqrtApprox, _) => return None,
+            Expr::Unary(Unary::Exp2Approx | Unary::RcpApprox | Unary::RsqrtApprox | Unary::RoundTf32, _) => {
+                return None;
+            }
             Expr::Unary(op, a) => eval::unary(op, ty, bits(a)?),
             Expr::Binary(op, a, b) => eval::binary(op, ty, bits(a)?, bits(b)?),
             Expr::Compare(direction, a, b) => eval::compare(direction, self.ty(a), bits(a)?, bits(b)?).into(),
             Expr::CompareUnsigned(direction, a, b) => direction.holds(bits(a)?, bits(b)?).into(),
             Expr::Fma(a, b, c) => eval::fma(ty, bits(a)?, bits(b)?, bits(c)?),
+            Expr::Pair(factor, a, b) => eval::pair(factor, bits(a)?, bits(b)?),
             Expr::Cast(cast, a) => eval::cast(cast, self.ty(a), ty, bits(a)?),
             Expr::Const(_) | Expr::Thread | Expr::Block | Expr::Select(..) | Expr::Get(_) => return None,
         })

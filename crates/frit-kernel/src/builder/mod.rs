@@ -9,7 +9,10 @@ use frit_types::Direction;
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::formula::Val;
-use crate::{Address, Binary, Cast, Expr, Kernel, Mem, Memory, Reg, Regs, Space, Stmt, Target, Ty, Unary, Var, eval};
+use crate::{
+    Address, Binary, Cast, Exchange, Expr, Factor, Kernel, Mem, Memory, Multiply, Operand, Reg, Regs, Space, Stmt,
+    Target, Ty, Unary, Var, eval,
+};
 
 /// A statement list that is still being written.
 struct Frame {
@@ -158,6 +161,10 @@ impl<'a> Builder<'a> {
         self.pure(to, Expr::Cast(cast, a))
     }
 
+    pub fn pair(&mut self, factor: Factor, low: Reg, high: Reg) -> Reg {
+        self.pure(Ty::I32, Expr::Pair(factor, low, high))
+    }
+
     /// A new variable, set to `initial`.
     pub fn var(&mut self, initial: Reg) -> Var {
         let var = self.kernel.vars.push(self.ty(initial));
@@ -217,6 +224,30 @@ impl<'a> Builder<'a> {
         let to = self.define(self.ty(value), self.depth(), None);
         self.push(Stmt::Shuffle { to, value, lane, width });
         to
+    }
+
+    pub fn exchange(&mut self, how: Exchange, address: Address, value: Reg) -> Reg {
+        let to = self.define(self.ty(value), self.depth(), None);
+        self.push(Stmt::Exchange { to, how, address, value });
+        to
+    }
+
+    pub fn load_matrices(&mut self, address: Address, count: usize, transposed: bool) -> Regs {
+        let ty = self.memory(address.mem).cell.ty();
+        let to: Regs = (0..count).map(|_| self.define(ty, self.depth(), None)).collect();
+        self.push(Stmt::LoadMatrices { to: to.clone(), address, transposed });
+        to
+    }
+
+    pub fn multiply(&mut self, factor: Factor, sums: &[Reg], steps: Vec<[Operand; 2]>) -> Vec<Reg> {
+        let to: Vec<Reg> = sums.iter().map(|_| self.define(factor.sum(), self.depth(), None)).collect();
+        self.push(Stmt::Multiply(Box::new(Multiply { factor, to: to.clone(), sums: sums.into(), steps })));
+        to
+    }
+
+    /// A register that is visible exactly as long as the present statement list is open.
+    pub fn marker(&mut self) -> Reg {
+        self.define(Ty::Pred, self.depth(), None)
     }
 
     /// Appends a statement that defines no register.

@@ -246,7 +246,7 @@ impl Builder {
 pub(crate) fn is_node(kind: &OpKind, regions: &[Region]) -> bool {
     match kind {
         OpKind::Routine { routine, .. } => routine.results() == 1,
-        OpKind::Barrier | OpKind::Call(_) | OpKind::Callback { .. } => false,
+        OpKind::Atomic(..) | OpKind::Barrier | OpKind::Call(_) | OpKind::Callback { .. } => false,
         _ => regions.is_empty(),
     }
 }

@@ -31,6 +31,8 @@ pub(crate) fn node(b: &mut Builder, node: &mut Node) -> Option<Value> {
         Constant(_) => return constants::constant(b, node),
         _ if node.ty.elements() == 0 => return Some(b.splat(node.ty.clone(), 0)),
         Routine { .. } if b.ty(node.operands[0]).elements() == 0 => return Some(b.splat(node.ty.clone(), 0)),
+        Load(_) if b.ty(node.operands[0]).elements() == 0 => return Some(node.operands[2]),
+        Store(_) if b.ty(node.operands[2]).elements() == 0 => return Some(node.operands[0]),
         Iota { dim } => return constants::iota(b, &node.ty, *dim),
         Broadcast { .. } | Transpose { .. } | Reshape => return Some(spread::fold(b, node)),
         _ => {}
@@ -70,7 +72,9 @@ pub(crate) fn compound(
             };
             Some(types.iter().map(result).collect())
         }
-        Routine { .. } | Call(_) | While | Case | Barrier | Callback { .. } => None,
+        Grid { programs: 0, .. } => Some(operands.into()),
+        Atomic(..) if types[1].elements() == 0 => Some([operands[0], operands[2]][..].into()),
+        Routine { .. } | Call(_) | While | Case | Grid { .. } | Atomic(..) | Barrier | Callback { .. } => None,
         _ if types[0].elements() == 0 => Some(types.iter().map(|ty| b.splat(ty.clone(), 0)).collect()),
         Scatter { indexing, unique } => indexing::scatter(b, operands, indexing, *unique, &regions[0]),
         Sort { dim } if types[0].shape[*dim] == 1 => Some(operands.into()),

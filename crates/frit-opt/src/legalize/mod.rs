@@ -153,7 +153,9 @@ impl<'a> Legalizer<'a> {
             | Concatenate { .. }
             | DynamicSlice
             | DynamicUpdateSlice
-            | Gather(_) => on_each_part(b, &operands, types[0], |b, parts, ty| b.op(op.kind.clone(), parts, ty)),
+            | Gather(_)
+            | Load(_)
+            | Store(_) => on_each_part(b, &operands, types[0], |b, parts, ty| b.op(op.kind.clone(), parts, ty)),
             Unary(_) | Binary(_) | Compare { .. } | Fma | Convert | ReducePrecision { .. } | Complex | Imaginary => {
                 elementwise::compute(b, &op.kind, &operands, types[0].dtype)
             }
@@ -165,7 +167,9 @@ impl<'a> Legalizer<'a> {
                     None => return self.on_lanes(op, &operands, &types),
                 }
             }
-            Sort { .. } | Call(_) | While | Case | Barrier => return self.on_lanes(op, &operands, &types),
+            Sort { .. } | Call(_) | While | Case | Grid { .. } | Atomic(..) | Barrier => {
+                return self.on_lanes(op, &operands, &types);
+            }
             &Routine { routine, .. } => return self::routine(b, routine, &operands, &types),
             Callback { .. } => {
                 let arguments: Values = operands.iter().map(|operand| operand.parts.pack(b)).collect();
@@ -180,7 +184,12 @@ impl<'a> Legalizer<'a> {
     /// Copies an op with each array's parts in the place of that array.
     fn on_lanes(&mut self, op: &Op, operands: &[Held], types: &[&ArrayType]) -> Vec<Held> {
         let regions = op.regions.iter().map(|region| self.region(&op.kind, region)).collect();
-        gather_parts(types, self.b.emit(op.kind.clone(), &all_parts(operands), regions, &part_types(types)))
+        let mut kind = op.kind.clone();
+        if let OpKind::Grid { fresh, .. } = &mut kind {
+            let parts = operands.iter().enumerate().flat_map(|(k, x)| x.parts.parts().into_iter().map(move |_| k));
+            *fresh = parts.enumerate().filter(|(_, array)| fresh.contains(array)).map(|(part, _)| part).collect();
+        }
+        gather_parts(types, self.b.emit(kind, &all_parts(operands), regions, &part_types(types)))
     }
 
     fn region(&mut self, owner: &OpKind, region: &Region) -> Region {

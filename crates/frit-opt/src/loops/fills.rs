@@ -1,4 +1,5 @@
 //! A stack of which a loop writes every layer and reads none starts as an undefined constant, so that nothing fills it.
+//! So does a fresh array of a grid.
 
 use frit_ir::{Literal, Op, OpKind, Program, Region, Value};
 use rustc_hash::FxHashSet;
@@ -11,6 +12,9 @@ use crate::survey::{Survey, Types};
 pub(crate) fn drop_fills(mut program: Program) -> Program {
     let (survey, mut stacks) = (Survey::of(&program), FxHashSet::default());
     program.body.walk(&mut |op| {
+        if let OpKind::Grid { fresh, .. } = &op.kind {
+            stacks.extend(fresh.iter().map(|&array| op.results[array]));
+        }
         let Some(counted) = Counted::of(&survey, op) else { return };
         for (carry, &result) in op.results.iter().enumerate() {
             let layers = counted.output(carry).map(|(_, layers)| survey.types[result].shape[layers.dim]);

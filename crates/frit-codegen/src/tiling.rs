@@ -1,0 +1,197 @@
+//! How a block multiplies matrices. The cost model and the lowering both ask here, so they cannot disagree.
+//!
+//! An instance's part of a product is covered in *passes*, each of which has as many sums as the block's registers hold.
+//! A pass goes through the terms in *chunks*: it stages a *tile* of each factor in shared memory, and the warps add the
+//! tiles' product to their sums. The warps form a rectangle, and hold the sums in [fragments](frit_kernel::Multiply)
+//! whether or not matrix units compute them.
+
+use frit_ir::{Op, OpKind, Precision};
+use frit_kernel::{Factor, Target};
+use frit_types::DType;
+
+use crate::graph::Graph;
+
+/// The rows and columns of the sums that a warp computes at once.
+pub const FRAGMENT: [usize; 2] = [16, 8];
+
+/// The most sums that a thread holds.
+pub const MAX_SUMS: usize = 128;
+
+/// The most rows or columns in a pass.
+pub const MAX_SIDE: usize = 256;
+
+/// All terms are staged at once if they take no more than this many bytes. Otherwise a chunk has one line of the cache.
+const MAX_WHOLE: usize = 72 << 10;
+const CHUNK_BYTES: usize = 128;
+
+/// Bytes that a processor moves in a nanosecond: within shared memory, and into it.
+const SHARED_RATE: f64 = 220.0;
+const FEED_RATE: f64 = 90.0;
+
+/// How much faster warp groups are than single warps.
+const GROUP_GAIN: f64 = 1.9;
+
+/// A product of floats as one of matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    pub batch: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub terms: usize,
+    pub dtype: DType,
+    /// The narrowest type in which the factors may be multiplied.
+    pub factor: Option<Factor>,
+}
+
+impl Sizes {
+    pub fn of(graph: &Graph, op: &Op) -> Option<Self> {
+        let (OpKind::Dot(dot), &[left, _]) = (&op.kind, &op.operands[..]) else { return None };
+        let (dtype, result) = (graph.dtype(left), &graph.types[op.results[0]]);
+        let factor = match dtype {
+            _ if !dtype.is_float() || !result.dtype.is_float() => return None,
+            DType::F64 => Some(Factor::F64),
+            _ if result.dtype == DType::F64 => None,
+            DType::F16 => Some(Factor::F16),
+            DType::BF16 => Some(Factor::BF16),
+            _ => (dot.precision == Precision::Default).then_some(Factor::TF32),
+        };
+        let terms = dot.contracting[0].iter().map(|&dim| graph.shape(left)[dim]).product();
+        Some(Self { batch: 1, rows: 1, columns: 1, terms, dtype, factor }.of_part(graph, op, &result.shape))
+    }
+
+    /// The same product for a part of its result.
+    pub fn of_part(self, graph: &Graph, op: &Op, shape: &[usize]) -> Self {
+        let [batch, rows, columns] = roles(graph, op).map(|dims| shape[dims].iter().product());
+        Self { batch, rows, columns, ..self }
+    }
+
+    /// Whether some block could do it in tiles.
+    pub fn has_tiles(self) -> bool {
+        self.rows >= 8 && self.columns >= 8 && self.terms >= 16
+    }
+
+    /// Whether it is sure to be done in tiles.
+    pub fn is_large(self) -> bool {
+        self.has_tiles() && self.multiplications() >= f64::from(1 << 24)
+    }
+
+    pub fn multiplications(self) -> f64 {
+        [self.batch, self.rows, self.columns, self.terms].iter().map(|&size| size as f64).product()
+    }
+}
+
+/// The dimensions of a product's result that are its batch, its rows and its columns.
+pub fn roles(graph: &Graph, op: &Op) -> [std::ops::Range<usize>; 3] {
+    let OpKind::Dot(dot) = &op.kind else { return [0..0, 0..0, 0..0] };
+    let (batch, columns) = (dot.batch[0].len(), graph.shape(op.operands[0]).len() - dot.contracting[0].len());
+    [0..batch, batch..columns, columns..graph.shape(op.results[0]).len()]
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tiling {
+    pub sizes: Sizes,
+    /// What matrix units multiply. Without it, each thread does its own multiplications.
+    pub factor: Option<Factor>,
+    /// The warps that multiply together.
+    pub group: usize,
+    /// Along the rows and along the columns: the warps, and the size of a pass.
+    pub warps: [usize; 2],
+    pub pass: [usize; 2],
+    /// The terms in a chunk.
+    pub chunk: usize,
+}
+
+impl Tiling {
+    /// `None` where tiles would not pay. With `whole_rows`, each row stays with one warp if it can, which is what reductions
+    /// of rows and further products want.
+    pub fn of(sizes: Sizes, threads: usize, whole_rows: bool, target: &Target) -> Option<Self> {
+        let warps = threads / target.warp as usize;
+        let pays = sizes.has_tiles() && sizes.multiplications() >= (128 * sizes.batch * threads) as f64;
+        if target.is_simd() || !(2..=16).contains(&warps) || !pays {
+            return None;
+        }
+        let units = target.matrix_units;
+        let factor = sizes.factor.filter(|&factor| units.is_some_and(|units| factor != Factor::F64 || units.doubles));
+        let groups = units.and_then(|units| units.group).filter(|_| matches!(factor, Some(Factor::F16 | Factor::BF16)));
+        let candidates = (0..=warps.ilog2()).map(|log| [warps >> log, 1 << log]).map(|warps| {
+            let group = groups.filter(|&group| warps[1] == 1 && warps[0].is_multiple_of(group)).unwrap_or(1);
+            Self::arranged(sizes, factor, group, warps, target)
+        });
+        let time = |tiling: &Self| tiling.time(target) * if whole_rows && tiling.warps[1] > 1 { 1.8 } else { 1.0 };
+        candidates.min_by(|a, b| time(a).total_cmp(&time(b)))
+    }
+
+    fn arranged(sizes: Sizes, factor: Option<Factor>, group: usize, warps: [usize; 2], target: &Target) -> Self {
+        let (threads, bytes) = (warps[0] * warps[1] * target.warp as usize, sizes.dtype.bytes());
+        let registers = (target.processor_registers as usize / threads / 2).min(MAX_SUMS);
+        let sums = if factor.is_none() || factor == Some(Factor::F64) { registers / 2 } else { registers };
+        let (whole, least) = ([sizes.rows, sizes.columns], [0, 1].map(|side| FRAGMENT[side] * warps[side]));
+        let mut pass =
+            [0, 1].map(|side| whole[side].div_ceil(whole[side].div_ceil(MAX_SIDE)).next_multiple_of(least[side]));
+        while pass[0] * pass[1] > sums * threads {
+            let side = usize::from(pass[0] == least[0] || pass[1] > pass[0] && pass[1] > least[1]);
+            pass[side] = (pass[side] / 2).next_multiple_of(least[side]);
+        }
+        let terms = sizes.terms.next_multiple_of(32 / bytes);
+        let is_short =
+            terms * (pass[0] + pass[1]) * bytes <= MAX_WHOLE.min(target.shared_bytes / 2) && terms <= MAX_SIDE;
+        let line =
+            if (pass[0] + pass[1]) * CHUNK_BYTES * 2 > target.shared_bytes { CHUNK_BYTES / 2 } else { CHUNK_BYTES };
+        Self { sizes, factor, group, warps, pass, chunk: if is_short { terms } else { terms.min(line / bytes) } }
+    }
+
+    /// Through the batch, the rows and the columns.
+    pub fn passes(&self) -> [usize; 3] {
+        [self.sizes.batch, self.sizes.rows.div_ceil(self.pass[0]), self.sizes.columns.div_ceil(self.pass[1])]
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.sizes.terms.div_ceil(self.chunk)
+    }
+
+    /// The fragments of a warp, along the rows and along the columns.
+    pub fn fragments(&self) -> [usize; 2] {
+        [0, 1].map(|side| self.pass[side] / (FRAGMENT[side] * self.warps[side]))
+    }
+
+    /// Whether one pass is exactly the result, which then stays in the registers of its sums.
+    pub fn is_exact(&self) -> bool {
+        self.sizes.batch == 1 && self.pass == [self.sizes.rows, self.sizes.columns]
+    }
+
+    /// The bytes of a chunk's tiles.
+    pub fn bytes(&self) -> usize {
+        self.chunk * (self.pass[0] + self.pass[1]) * self.sizes.dtype.bytes()
+    }
+
+    /// The nanoseconds for which it keeps a processor busy.
+    pub fn time(&self, target: &Target) -> f64 {
+        let ([rows, columns], bytes) = (self.pass.map(|side| side as f64), self.sizes.dtype.bytes() as f64);
+        let [down, across] = self.warps.map(|warps| warps as f64);
+        let units = target.matrix_units.map_or(0.0, |units| units.rate);
+        let (rate, read) = match self.factor {
+            _ if self.group > 1 => (GROUP_GAIN * units, rows + columns * rows / (FRAGMENT[0] * self.group) as f64),
+            Some(Factor::F64) => (units / 8.0, across * rows + down * columns),
+            Some(_) => (2.0 * units / bytes, across * rows + down * columns),
+            None => (3.2 * target.costs.lane_rate / bytes.max(4.0), 2.0 * (across * rows + down * columns)),
+        };
+        let staged = (rows + columns) * bytes;
+        let term = crate::plan::cost::blend([
+            rows * columns / rate,
+            (read * bytes + staged) / SHARED_RATE,
+            staged / FEED_RATE,
+        ]);
+        term * (self.passes().iter().product::<usize>() * self.chunks() * self.chunk) as f64
+    }
+
+    /// About how many instructions it stands for in the code.
+    pub fn code(&self) -> f64 {
+        let ([down, across], steps) = (self.fragments(), self.chunk * self.sizes.dtype.bytes() / 32);
+        let multiplying = match self.factor {
+            _ if self.group > 1 => 8 * down * steps,
+            Some(_) => (down * across + 2 * down + across) * steps,
+            None => 16 * down * across,
+        };
+        (multiplying + 150) as f64
+    }
+}

@@ -1,0 +1,151 @@
+"""A ``pallas_call`` as a grid of Frit's.
+
+The kernel is traced again, with the contents of its references as values that each store replaces. That makes one pure
+function, from a program's number and the arrays to the arrays, and Frit compiles it like any other code.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax._src import core, debugging, effects, state
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import func
+from jax._src.pallas import core as pallas_core
+from jax._src.pallas import pallas_call
+
+from frit._jax.pallas import axes
+from frit._jax.pallas.program import Program, refuse
+from frit._jax.pallas.references import Block, Reference
+
+_FOREIGN_TARGETS = {"mosaic_gpu": "mosaic_gpu_v2", "mosaic": "tpu_custom_call"}
+
+
+def lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    if params["interpret"]:
+        return mlir._lowerings[pallas_call.pallas_call_p].rule(ctx, *operands, **params)
+    call = _Call(ctx, **params)
+    zeros = mlir.lower_fun(lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out])
+    values = [*operands, *zeros(ctx.replace(avals_in=[], primitive=None))]
+    changed, read = ([values[slot] for slot in slots] for slots in (call.changed, call.read))
+    inner = ctx.replace(
+        avals_in=[core.ShapedArray((), jnp.dtype("int32")), *(call.avals[slot] for slot in call.changed + call.read)],
+        avals_out=[call.avals[slot] for slot in call.changed],
+        primitive=None,
+    )
+    if call.calls_host:
+        alone = mlir.lower_fun(lambda *arrays: call.run(jnp.int32(0), *arrays))
+        results = alone(inner.replace(avals_in=inner.avals_in[1:]), *changed, *read)
+    else:
+        fresh = [k for k, slot in enumerate(call.changed) if slot >= len(operands)]
+        results = mlir.custom_call(
+            "frit.grid",
+            operands=[*changed, *read],
+            result_types=[array.type for array in changed],
+            backend_config=" ".join(map(str, [math.prod(call.grid[axis] for axis in call.parallel), *fresh])),
+            called_computations=[_function(inner, call)],
+        ).results
+    return list(results)[: len(ctx.avals_out)]
+
+
+def _function(ctx: mlir.LoweringRuleContext, call: "_Call") -> str:
+    module = ctx.module_context
+    takes, gives = ([mlir.aval_to_ir_type(module, aval) for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
+    with ir.InsertionPoint.at_block_begin(module.module.body):
+        function = func.FuncOp("kernel", ir.FunctionType.get(takes, gives), visibility="private")
+    module.symbol_table.insert(function)
+    entry = function.add_entry_block()
+    with ir.InsertionPoint(entry):
+        func.return_(mlir.lower_fun(call.run)(ctx, *entry.arguments))
+    return str(ir.StringAttr(function.name).value)
+
+
+class _Call:
+    """A *slot* numbers an array: the call's operands come first, and then its results."""
+
+    def __init__(
+        self,
+        ctx: mlir.LoweringRuleContext,
+        jaxpr: core.Jaxpr,
+        grid_mapping: Any,
+        input_output_aliases: Sequence[tuple[int, int]],
+        compiler_params: Any,
+        **_: Any,
+    ) -> None:
+        dialect = type(compiler_params).__module__.split(".")
+        for name, target in _FOREIGN_TARGETS.items():
+            if name in dialect:
+                refuse(f"the kernel {jaxpr.debug_info.func_src_info}, which is for `{target}`")
+        self.jaxpr, self.mapping, self.grid = jaxpr, grid_mapping, grid_mapping.grid
+        self.avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+        bounds, outputs = grid_mapping.num_dynamic_grid_bounds, len(ctx.avals_in)
+        aliases = {outputs + output: bounds + operand for operand, output in input_output_aliases}
+        self.slots = [aliases.get(slot, slot) for slot in range(bounds, len(self.avals))]
+
+        written = axes.references(jaxpr, state.WriteEffect, state.AccumEffect)
+        inputs = [slot for k, slot in enumerate(self.slots) if k in written]
+        self.changed = list(dict.fromkeys([*self.slots[outputs - bounds :], *inputs]))
+        self.read = [slot for slot in range(outputs) if slot not in self.changed]
+        self.calls_host = any(
+            isinstance(effect, debugging.DebugEffect) or effects.ordered_effects.contains(effect)
+            for effect in jaxpr.effects
+        )
+        self.sequential = list(range(len(self.grid))) if self.calls_host else axes.sequential(jaxpr, grid_mapping)
+        self.parallel = [axis for axis in range(len(self.grid)) if axis not in self.sequential]
+
+    def run(self, number: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        """The programs that have this number along the parallel axes, of which the first counts fastest."""
+        contents: dict[Any, Any] = dict(zip(self.changed + self.read, arrays, strict=True))
+        bounds = iter(range(self.mapping.num_dynamic_grid_bounds))
+        sizes = [size if isinstance(size, int) else jnp.int32(contents[next(bounds)]) for size in self.grid]
+        ids: dict[int, jax.Array] = {}
+        for axis in self.parallel:
+            size = jnp.int32(max(self.grid[axis], 1))
+            number, ids[axis] = lax.div(number, size), lax.rem(number, size)
+        scratch = {object(): variable.aval for variable in self.jaxpr.invars[len(self.slots) :]}
+        carried = [*self.changed, *scratch]
+
+        def step(trip: jax.Array, carries: list[jax.Array]) -> list[jax.Array]:
+            for axis in reversed(self.sequential):
+                size = jnp.int32(sizes[axis])
+                trip, ids[axis] = lax.div(trip, size), lax.rem(trip, size)
+            point = [ids[axis] for axis in range(len(sizes))]
+            visible = [(x, sizes[axis]) for axis, x in enumerate(point) if axis not in self.mapping.vmapped_dims]
+            program = Program(contents | dict(zip(carried, carries, strict=True)), visible)
+            program.evaluate(self.jaxpr, [*self._references(program, point), *map(Reference, scratch)])
+            return [program.contents[slot] for slot in carried]
+
+        carries = [*(contents[slot] for slot in self.changed), *map(Program.allocate, scratch.values())]
+        if self.sequential:
+            trips = math.prod(sizes[axis] for axis in self.sequential)
+            carries = lax.fori_loop(jnp.int32(0), jnp.int32(trips), step, carries)
+        else:
+            carries = step(jnp.int32(0), carries)
+        return list(carries[: len(self.changed)])
+
+    def _references(self, program: Program, point: list[jax.Array]) -> list[Reference]:
+        scalars = [self._reference(slot, None) for slot in self.slots[: self.mapping.num_index_operands]]
+        blocks = []
+        for slot, mapping in zip(self.slots[len(scalars) :], self.mapping.block_mappings, strict=True):
+            indices = program.evaluate(mapping.index_map_jaxpr, [*point, *scalars])
+            dims = zip(mapping.block_shape, indices, mapping.array_aval.shape, strict=True)
+            blocks.append(self._reference(slot, [_block(*dim) for dim in dims]))
+        return scalars + blocks
+
+    def _reference(self, slot: int, block: list[Block] | None) -> Reference:
+        return Reference(slot, block, in_memory=not self.calls_host)
+
+
+def _block(dim: Any, index: Any, length: int) -> Block:
+    match dim:
+        case pallas_core.Squeezed():
+            return Block(index, None, overhangs=False)
+        case pallas_core.Blocked(block_size=size):
+            return Block(index * size, size, overhangs=size > 0 and length % size != 0)
+        case pallas_core.Element(block_size=size, padding=(before, _)):
+            return Block(index - before, size, overhangs=True)
+    refuse(f"a block dimension `{dim}`")
