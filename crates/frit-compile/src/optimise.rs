@@ -24,7 +24,10 @@ pub fn optimise(job: &Job) -> Result<Program> {
 
 /// A pass consumes its program, so the work starts again from the input.
 fn attempt(job: &Job, skipped: &[&str]) -> Result<Program, (Option<&'static Pass>, Error)> {
-    let context = Context { choose_library: &|problem, in_loop| job.libraries.choose(problem, in_loop) };
+    let context = Context {
+        choose_library: &|problem, in_loop| job.libraries.choose(problem, in_loop),
+        least_scores: job.pool.device().target().least_streamed_scores,
+    };
     let mut program = job.input.clone();
     for (number, pass) in (1..).zip(PASSES).filter(|(_, pass)| !skipped.contains(&pass.name)) {
         let culprit = format_args!("the pass `{}` broke {}", pass.name, job.input.name);

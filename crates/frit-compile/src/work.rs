@@ -99,7 +99,7 @@ impl<'p> Arithmetic<'p> {
         let regions = || op.regions.iter().map(|region| self.region(region));
         let inside = || regions().sum::<Work>();
         match &op.kind {
-            OpKind::Unary(Sqrt | Rsqrt | Cbrt | Exp | Exp2 | Expm1 | Log | Log2 | Log1p)
+            OpKind::Unary(Sqrt | Rsqrt | Cbrt | Exp | Exp2 | FlushedExp2 | Expm1 | Log | Log2 | Log1p)
             | OpKind::Unary(Sin | Cos | Tan | Tanh | Erf)
             | OpKind::Binary(BinaryOp::Power | BinaryOp::Atan2) => TRANSCENDENTAL * results,
             OpKind::Fma => FLOP * 2 * results,

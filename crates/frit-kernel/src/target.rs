@@ -26,6 +26,8 @@ pub struct Target {
     /// Whether the approximate operations of [`Unary`](crate::Unary) exist.
     pub special_functions: bool,
     pub matrix_units: Option<MatrixUnits>,
+    /// From this many scores on, attention is computed without storing them.
+    pub least_streamed_scores: usize,
     /// The libraries that work in its memory, where they are installed.
     pub libraries: &'static [Offer],
     pub costs: Costs,
@@ -104,6 +106,7 @@ impl Target {
             vector_bytes: 16,
             grid_barriers: true,
             special_functions: true,
+            least_streamed_scores: 1 << 16,
             matrix_units: (sm >= 80).then_some(MatrixUnits {
                 group: (sm == 90).then_some(4),
                 rate: if matches!(sm, 80 | 90..=103) { 1600.0 } else { 500.0 },
@@ -147,6 +150,7 @@ impl Target {
             grid_barriers: false,
             special_functions: false,
             matrix_units: None,
+            least_streamed_scores: 1 << 24,
             libraries: &[
                 Offer { library: Library::Faer, least_order: 9, least_order_in_loop: 9, order_per_member: 0 },
                 Offer { library: Library::RustFft, least_order: 9, least_order_in_loop: 9, order_per_member: 0 },

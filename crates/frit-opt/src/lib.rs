@@ -7,6 +7,7 @@
 //! Every rewrite keeps NaN, infinities, signed zeros, wrap-around and clamping. None sees through a `Barrier`, and
 //! effects stay in their order.
 
+mod attention;
 mod builder;
 mod calls;
 mod carries;
@@ -42,10 +43,12 @@ pub struct Pass {
 pub struct Context<'a> {
     /// Names the library for a problem, or leaves it to Frit's own kernels. It is told whether the problem is in a loop.
     pub choose_library: &'a dyn Fn(&Problem, bool) -> Option<Library>,
+    /// Attention with fewer scores than this is faster if it stores them.
+    pub least_scores: usize,
 }
 
 impl Context<'_> {
-    pub const NO_LIBRARIES: Self = Self { choose_library: &|_, _| None };
+    pub const NO_LIBRARIES: Self = Self { choose_library: &|_, _| None, least_scores: usize::MAX };
 }
 
 const fn required(name: &'static str, run: fn(Program, &Context) -> Program) -> Pass {
@@ -67,6 +70,7 @@ pub const PASSES: &[Pass] = &[
     // After freeing, whose proof starts from a loop's initial carries. Before unrolling, because what a flag decided
     // may be the trips of an inner loop.
     optional("split-loops", |program, _| loops::split(program)),
+    optional("stream-attention", attention::stream_attention),
     // Libraries take their routines just before the rest are expanded.
     required("call-libraries", calls::call_libraries),
     // Before unrolling, which removes the loops of small sorts.

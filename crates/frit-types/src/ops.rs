@@ -9,7 +9,9 @@ crate::named_enum! {
         CountLeadingZeros = "count_leading_zeros", IsFinite = "is_finite",
         Floor = "floor", Ceil = "ceil", RoundEven = "round_even", RoundAway = "round_away",
         Sqrt = "sqrt", Rsqrt = "rsqrt", Cbrt = "cbrt",
-        Exp = "exp", Exp2 = "exp2", Expm1 = "expm1", Log = "log", Log2 = "log2", Log1p = "log1p",
+        Exp = "exp", Exp2 = "exp2",
+/// `Exp2` whose subnormal results may be zero, which is quicker.
+FlushedExp2 = "flushed_exp2", Expm1 = "expm1", Log = "log", Log2 = "log2", Log1p = "log1p",
         Sin = "sin", Cos = "cos", Tan = "tan", Tanh = "tanh", Erf = "erf",
     }
 }

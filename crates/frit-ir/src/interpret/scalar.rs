@@ -27,7 +27,7 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, a: u64) -> u64 {
         Rsqrt => float(|x| 1.0 / x.sqrt()),
         Cbrt => float(libm::cbrt),
         Exp => float(libm::exp),
-        Exp2 => float(libm::exp2),
+        Exp2 | FlushedExp2 => float(libm::exp2),
         Expm1 => float(libm::expm1),
         Log => float(libm::log),
         Log2 => float(libm::log2),

@@ -9,6 +9,7 @@ pub fn unary_cost(op: UnaryOp, dtype: DType) -> u32 {
         Sign | RoundAway => [4, 4],
         Sqrt | Rsqrt => [7, 15],
         Exp | Exp2 => [9, 25],
+        FlushedExp2 => [2, 25],
         Tanh => [17, 46],
         Expm1 | Sin | Cos => [22, 29],
         Erf => [23, 55],

@@ -24,6 +24,7 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, x: Val) -> Val {
         UnaryOp::Cbrt => rounded(math::cbrt),
         UnaryOp::Exp => rounded(math::exp),
         UnaryOp::Exp2 => rounded(math::exp2),
+        UnaryOp::FlushedExp2 => rounded(math::flushed_exp2),
         UnaryOp::Expm1 => rounded(math::expm1),
         UnaryOp::Log => rounded(math::log),
         UnaryOp::Log2 => rounded(math::log2),

@@ -140,6 +140,10 @@ pub(crate) fn exp2(x: Val) -> Val {
     scale(EXP2.at(x - n).fma(x - n, 1.0), fields)
 }
 
+pub(crate) fn flushed_exp2(x: Val) -> Val {
+    if in_hardware(x) { x.unary(Unary::Exp2Approx) } else { exp2(x) }
+}
+
 /// `2^x` where that is a normal number.
 fn exp2_normal(x: Val) -> Val {
     if in_hardware(x) {

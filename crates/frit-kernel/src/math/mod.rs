@@ -15,7 +15,7 @@ mod power;
 mod remainder;
 mod trig;
 
-pub(crate) use self::exp::{erf, exp, exp2, expm1, tanh};
+pub(crate) use self::exp::{erf, exp, exp2, expm1, flushed_exp2, tanh};
 pub(crate) use self::log::{log, log1p, log2};
 pub(crate) use self::power::{cbrt, power, rsqrt};
 pub(crate) use self::remainder::remainder;

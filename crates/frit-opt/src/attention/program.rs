@@ -1,0 +1,288 @@
+//! The program of a pass.
+//!
+//! It has one member of the batch and a tile of the side that is kept, and goes along the other side in steps. The *rows* of its
+//! arrays are the kept side, and their *columns* the other side or a feature.
+
+use std::f64::consts::LOG2_E;
+
+use frit_ir::{DotDims, OpKind, Place, Precision, Value, Values};
+use frit_types::{ArrayType, BinaryOp, DType, Direction, UnaryOp};
+use rustc_hash::FxHashMap;
+use smallvec::smallvec;
+
+use super::family::Combines;
+use super::plan::{Pass, Plan};
+use super::stream::{Plain, carried, combine, combiner};
+use super::terms::{Axis, FEATURE, Factor, Form, Term};
+use crate::builder::Builder;
+
+pub struct Program<'a> {
+    pub b: &'a mut Builder,
+    pub plan: &'a Plan,
+    pub pass: &'a Pass,
+    pub arrays: &'a FxHashMap<Term, Plain>,
+    /// The reciprocals of the divisors that are worth computing once.
+    pub inverses: &'a FxHashMap<Term, Plain>,
+    /// The rows, and the columns of a step.
+    pub tile: [usize; 2],
+    /// Where the present tile starts along each axis.
+    pub starts: FxHashMap<usize, Value>,
+    pub made: FxHashMap<Term, Value>,
+    /// What stands for the pass's own maximum in this step.
+    pub peak: Option<Value>,
+}
+
+impl Program<'_> {
+    /// The kept side, and the other.
+    fn sides(&self) -> [Axis; 2] {
+        [1 - self.pass.along, self.pass.along].map(|side| self.plan.family.sides[side])
+    }
+
+    fn integer(&mut self, op: BinaryOp, x: Value, constant: i64) -> Value {
+        let constant = self.b.full_like(x, constant as f64);
+        self.b.binary(op, x, constant)
+    }
+
+    /// The tiles of the totals.
+    pub fn run(&mut self, mut number: Value, terms: &[Term], outputs: &[(Vec<Axis>, DType)]) -> Values {
+        let (family, [kept, _]) = (&self.plan.family, self.sides());
+        let tiles = Axis { size: kept.size.div_ceil(self.tile[0]), ..kept };
+        for axis in [&tiles].into_iter().chain(family.batch.iter().rev()) {
+            let place = self.integer(BinaryOp::Remainder, number, axis.size as i64);
+            self.starts.insert(axis.number, place);
+            number = self.integer(BinaryOp::Divide, number, axis.size as i64);
+        }
+        // Under a causal mask the last queries have most to do, so they start first.
+        let (stride, first) = if self.pass.along == 1 { (-1, tiles.size as i64 - 1) } else { (1, 0) };
+        let start = self.integer(BinaryOp::Multiply, self.starts[&kept.number], stride * self.tile[0] as i64);
+        let start = self.integer(BinaryOp::Add, start, first * self.tile[0] as i64);
+        self.starts.insert(kept.number, start);
+        let is_fixed = |term: &&Term| {
+            family.terms[**term].axes & (1 << kept.number | 1 << FEATURE) == 1 << kept.number | 1 << FEATURE
+        };
+        for &term in terms.iter().filter(is_fixed) {
+            let factor = self.factor(term);
+            self.made.insert(term, factor);
+        }
+
+        let [first, last] = self.steps(start);
+        let mut carries: Values = smallvec![first];
+        for (&sink, (axes, dtype)) in self.pass.sinks.iter().zip(outputs) {
+            let (sink, feature) = (&family.sinks[sink], axes.last().filter(|axis| axis.number == FEATURE));
+            let shape: Vec<usize> = [self.tile[0]].into_iter().chain(feature.map(|axis| axis.size)).collect();
+            let bits = if let Combines::Maximum(initial) = sink.combines { initial } else { 0 };
+            let initial = self.b.splat(ArrayType::new(sink.ty.dtype, &shape), bits);
+            carries.push(self.b.convert(initial, carried(*dtype)));
+        }
+        let types = self.b.types(&carries);
+        let condition = self.b.region(&types, |b, params| smallvec![b.compare(Direction::Le, params[0], last)]);
+        let params = self.b.enter(&types);
+        let mut next = self.step(params[0], &params[1..], terms);
+        next.insert(0, self.integer(BinaryOp::Add, params[0], 1));
+        let body = self.b.leave(next);
+        self.b.emit(OpKind::While, &carries, vec![condition, body], &types)[1..].into()
+    }
+
+    /// The first and the last step that meet the band.
+    fn steps(&mut self, start: Value) -> [Value; 2] {
+        let ([low, high], [kept, along]) = (self.plan.band, self.sides());
+        let [low, high] = if self.pass.along == 1 { [low, high] } else { [-high, -low] };
+        let last = along.size as i64 - 1;
+        let ends = [(low, low + kept.size as i64 <= 1, 0), (high + self.tile[0] as i64 - 1, high >= last, last)];
+        ends.map(|(offset, is_open, end)| {
+            let moved =
+                if is_open { self.b.full_like(start, end as f64) } else { self.integer(BinaryOp::Add, start, offset) };
+            let steps = [(BinaryOp::Maximum, 0), (BinaryOp::Minimum, last), (BinaryOp::Divide, self.tile[1] as i64)];
+            steps.into_iter().fold(moved, |x, (op, constant)| self.integer(op, x, constant))
+        })
+    }
+
+    fn step(&mut self, number: Value, totals: &[Value], terms: &[Term]) -> Values {
+        let (plan, along) = (self.plan, self.sides()[1]);
+        let start = self.integer(BinaryOp::Multiply, number, self.tile[1] as i64);
+        self.starts.insert(along.number, start);
+        // Products come first, so that they can run together.
+        for &term in terms.iter().filter(|&&term| matches!(plan.family.terms[term].form, Form::Product(_))) {
+            self.term(term);
+        }
+        let (mut next, mut decay) = (Values::new(), None);
+        for (&number, &total) in self.pass.sinks.iter().zip(totals) {
+            let (sink, mut tile) =
+                (&plan.family.sinks[number], self.product(&plan.ways[number].inner, self.b.dtype(total)));
+            if !along.size.is_multiple_of(self.tile[1]) {
+                let position = self.position(along, DType::I32);
+                let (end, nothing) =
+                    (self.b.full_like(position, along.size as f64), self.b.full_like(tile, combiner(sink.combines).1));
+                let exists = self.b.compare(Direction::Lt, position, end);
+                tile = self.b.select(exists, tile, nothing);
+            }
+            let part = match sink.combines {
+                Combines::Product(array, precision) => {
+                    let factor = self.factor(array);
+                    let tile = self.b.convert(tile, self.b.dtype(factor));
+                    self.dot([tile, factor], 0, precision, self.b.dtype(total))
+                }
+                combines => combine(self.b, tile, &[1], combines),
+            };
+            let earlier = decay.map_or(total, |decay| {
+                let decay = self.b.convert(decay, self.b.dtype(total));
+                let decay = self.b.broadcast(decay, &[0], &self.b.shape(total));
+                self.b.binary(BinaryOp::Multiply, total, decay)
+            });
+            let combined = self.b.binary(combiner(sink.combines).0, earlier, part);
+            if self.pass.rescales && decay.is_none() {
+                // While a row has been masked altogether, any finite number serves as its maximum.
+                let (lowest, zero) = (self.b.full_like(total, f64::NEG_INFINITY), self.b.full_like(total, 0.0));
+                let is_empty = self.b.compare(Direction::Eq, combined, lowest);
+                let peak = self.b.select(is_empty, zero, combined);
+                let fall = self.b.binary(BinaryOp::Subtract, total, peak);
+                (self.peak, decay) = (Some(peak), Some(self.exp(fall)));
+            }
+            next.push(combined);
+        }
+        next
+    }
+
+    fn exp(&mut self, x: Value) -> Value {
+        if self.b.dtype(x) == DType::F64 {
+            return self.b.unary(UnaryOp::Exp, x);
+        }
+        let scale = self.b.full_like(x, LOG2_E);
+        let exponent = self.b.binary(BinaryOp::Multiply, x, scale);
+        self.b.unary(UnaryOp::FlushedExp2, exponent)
+    }
+
+    fn product(&mut self, factors: &[Factor], dtype: DType) -> Value {
+        let zero = self.b.splat(ArrayType::new(dtype, &self.tile), 0);
+        let one = self.b.full_like(zero, 1.0);
+        factors.iter().fold(one, |product, &factor| {
+            let x = self.term(factor.term());
+            let x = if matches!(factor, Factor::If(..)) { x } else { self.b.convert(x, dtype) };
+            match factor {
+                Factor::Times(_) if product == one => x,
+                Factor::Times(_) => self.b.binary(BinaryOp::Multiply, product, x),
+                Factor::Over(_) => self.b.binary(BinaryOp::Divide, product, x),
+                Factor::If(_, true) => self.b.select(x, product, zero),
+                Factor::If(_, false) => self.b.select(x, zero, product),
+            }
+        })
+    }
+
+    /// Contracts the columns of the first with a dimension of the second.
+    fn dot(&mut self, factors: [Value; 2], dim: usize, precision: Precision, dtype: DType) -> Value {
+        let dims = DotDims { batch: Default::default(), contracting: [smallvec![1], smallvec![dim]], precision };
+        let ty = ArrayType::new(dtype, &[self.tile[0], self.b.ty(factors[1]).shape[1 - dim]]);
+        self.b.op(OpKind::Dot(Box::new(dims)), &factors, ty)
+    }
+
+    fn position(&mut self, side: Axis, dtype: DType) -> Value {
+        let (dim, tile) = (usize::from(side == self.sides()[1]), self.tile);
+        let (within, start) =
+            (self.b.iota(DType::I32, &tile, dim), self.b.broadcast(self.starts[&side.number], &[], &tile));
+        let position = self.b.binary(BinaryOp::Add, within, start);
+        self.b.convert(position, dtype)
+    }
+
+    /// The present tile of a term.
+    fn term(&mut self, term: Term) -> Value {
+        if let Some(&value) = self.made.get(&term) {
+            return value;
+        }
+        let (terms, tile) = (&self.plan.family.terms, self.tile);
+        let (node, dtype) = (&terms[term], carried(terms[term].dtype));
+        let value = match (&node.form, &node.operands[..]) {
+            (&Form::Splat(bits), _) => self.b.splat(ArrayType::new(node.dtype, &tile), bits),
+            (&Form::Iota(side), _) => self.position(side, node.dtype),
+            _ if let Some(array) = self.arrays.get(&term) => self.spread(array),
+            (Form::Array(..) | Form::Peak(_), _) => {
+                self.b.broadcast(self.peak.expect("the maximum comes first"), &[0], &tile)
+            }
+            (&Form::Product(precision), both) => {
+                let factors = [1 - self.pass.along, self.pass.along].map(|side| self.factor(both[side]));
+                self.dot(factors, 1, precision, dtype)
+            }
+            (Form::Elementwise(OpKind::Unary(UnaryOp::Exp)), &[x]) => {
+                let x = self.term(x);
+                self.exp(x)
+            }
+            (Form::Elementwise(OpKind::Binary(BinaryOp::Divide)), &[x, y])
+                if let Some(inverse) = self.inverses.get(&y) =>
+            {
+                let (x, inverse) = (self.term(x), self.spread(inverse));
+                self.b.binary(BinaryOp::Multiply, x, inverse)
+            }
+            (Form::Elementwise(kind), operands) => {
+                let is_arithmetic = !matches!(
+                    kind,
+                    OpKind::Bitcast | OpKind::ReducePrecision { .. } | OpKind::Binary(BinaryOp::NextAfter)
+                );
+                let mut operand = |&operand: &Term| {
+                    let x = self.term(operand);
+                    if is_arithmetic { x } else { self.b.convert(x, terms[operand].dtype) }
+                };
+                let operands: Values = operands.iter().map(&mut operand).collect();
+                self.b.elementwise(
+                    kind.clone(),
+                    &operands,
+                    if is_arithmetic && *kind != OpKind::Convert { dtype } else { node.dtype },
+                )
+            }
+        };
+        let value = self.b.convert(value, dtype);
+        self.made.insert(term, value);
+        value
+    }
+
+    /// The present tile of an array without a feature.
+    fn spread(&mut self, array: &Plain) -> Value {
+        let dims: Vec<usize> = (0..2).filter(|&dim| array.axes.contains(&self.sides()[dim])).collect();
+        let own: Vec<Axis> = dims.iter().map(|&dim| self.sides()[dim]).collect();
+        let (part, tile) = (self.load(array, &own), self.tile);
+        self.b.broadcast(part, &dims, &tile)
+    }
+
+    /// The present tile of an array with a feature, which is its columns.
+    fn factor(&mut self, term: Term) -> Value {
+        let array = &self.arrays[&term];
+        self.made.get(&term).copied().unwrap_or_else(|| self.load(array, &self.own_axes(array)))
+    }
+
+    fn own_axes(&self, array: &Plain) -> Vec<Axis> {
+        let sides = array.axes.iter().filter(|axis| self.sides().contains(axis));
+        sides.chain(array.axes.iter().filter(|axis| axis.number == FEATURE)).copied().collect()
+    }
+
+    /// The place and the operands of an access to a tile that has these axes, apart from its elements. And the tile's shape.
+    fn access(&mut self, array: &Plain, own: &[Axis]) -> (Box<Place>, Values, Vec<usize>) {
+        let sides = self.sides();
+        let length = |axis: &Axis| sides.iter().position(|side| side == axis).map_or(axis.size, |side| self.tile[side]);
+        let (shape, mut place): (Vec<usize>, _) = (own.iter().map(length).collect(), Place::default());
+        let mut operands: Values = smallvec![array.value, self.b.splat(ArrayType::new(DType::Bool, &shape), 1)];
+        for (dim, axis) in array.axes.iter().enumerate() {
+            let along = own.iter().position(|other| other == axis);
+            place.along.push(along.unwrap_or(0));
+            place.steps.push(along.is_some().into());
+            place.overhang.extend(along.filter(|&along| !axis.size.is_multiple_of(shape[along])).map(|_| dim));
+            operands.push(
+                self.starts
+                    .get(&axis.number)
+                    .copied()
+                    .unwrap_or_else(|| self.b.splat(ArrayType::scalar(DType::I32), 0)),
+            );
+        }
+        (Box::new(place), operands, shape)
+    }
+
+    fn load(&mut self, array: &Plain, own: &[Axis]) -> Value {
+        let (place, mut operands, shape) = self.access(array, own);
+        let ty = ArrayType::new(self.b.dtype(array.value), &shape);
+        operands.insert(2, self.b.splat(ty.clone(), 0));
+        self.b.op(OpKind::Load(place), &operands, ty)
+    }
+
+    pub fn store(&mut self, array: &Plain, tile: Value) -> Value {
+        let (place, mut operands, _) = self.access(array, &self.own_axes(array));
+        operands.insert(2, self.b.convert(tile, self.b.dtype(array.value)));
+        self.b.op(OpKind::Store(place), &operands, self.b.ty(array.value).clone())
+    }
+}
