@@ -183,5 +183,5 @@ def test_damaged_ptx_names_the_file_and_the_line(dump, old, new):
 def test_the_doctor_reports_and_runs_a_kernel():
     done = python("-m", "frit", "doctor")
     findings = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
-    assert {"driver", "ptxas", "GPU", "cuBLAS", "cache"} <= set(findings)
+    assert {"driver", "ptxas", "GPU", "cuBLAS", "cuBLASLt", "cuDNN", "cache"} <= set(findings)
     assert jax.__version__ in findings["JAX"] and "right result" in findings["kernel"]

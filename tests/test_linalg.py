@@ -58,6 +58,16 @@ CASES = [
     pytest.param(Case("auto", "float32", (), 270), marks=pytest.mark.devices("cpu", "gpu")),
 ]
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
+# Frit's own loops over blocks, which the simulator takes too long over. The last has two panels.
+BLOCKED = [
+    pytest.param(Case("off", *case), marks=pytest.mark.devices(*devices))
+    for case, devices in [
+        (("float64", (), 1200), ["cpu", "gpu"]),
+        (("complex64", (2,), 260), ["cpu", "gpu"]),
+        (("float32", (), 2100), ["gpu"]),
+    ]
+]
+every_size = pytest.mark.parametrize("case", [*CASES, *BLOCKED], ids=str)
 every_path = pytest.mark.parametrize("case", [SMALL, OWN, CALLED], ids=str)
 
 
@@ -89,7 +99,7 @@ def bordered(q):
     return whole
 
 
-@every_case
+@every_size
 def test_cholesky(case):
     a = definite(case.matrices())
     lower = case.run(
@@ -112,7 +122,7 @@ def test_lu(case):
         )
 
 
-@every_case
+@every_size
 def test_triangular_solves(case):
     """The digits are the flags of the loop below. What a solve must not read is NaN."""
     flags = ["11001", "10101", "11111", "10010", "01100", "00111", "01000"]
@@ -133,6 +143,24 @@ def test_triangular_solves(case):
         a = a.conj() if options["conjugate_a"] else a
         a = a.mT if options["transpose_a"] else a
         case.assert_close(a @ x if options["left_side"] else x @ a, b)
+
+
+@pytest.mark.devices("cpu", "gpu")
+def test_blocks_are_stable_and_spare_the_batch():
+    """A smooth kernel is nearly singular, and so are its diagonal blocks. The second member is not definite."""
+    case, points = Case("off", "float64", (2,), 400), np.linspace(0, 3, 400)
+    a = np.stack([np.exp(-((points[:, None] - points) ** 2)) + 1e-11 * np.eye(case.order)] * 2)
+    a[1, 70, 70] = -1
+    b = np.linalg.cholesky(a[0]) @ case.matrices()[..., :3]
+
+    def factor_and_solve(a, b):
+        lower = jnp.linalg.cholesky(a)
+        return lower, jax.scipy.linalg.solve_triangular(lower, b, lower=True)
+
+    lower, x = case.run(factor_and_solve, a, b)
+    case.assert_close(lower[0] @ lower[0].T, a[0])
+    case.assert_close(lower[0] @ x[0], b[0])
+    assert np.isnan(lower[1][np.tril_indices(case.order)]).all() and np.isnan(x[1]).all()
 
 
 @every_path

@@ -74,7 +74,7 @@ pub fn on_host(stage: &Stage, obstacle: Obstacle) -> Remark {
                 ("no kernel crosses its optimization barrier (from `jax.checkpoint`, perhaps)".into(), Some(inner.op))
             }
             Some(inner) if let OpKind::Call(call) = &inner.op.kind => {
-                (format!("its `{}` is a call to {}", call.problem.routine.name(), call.library), Some(inner.op))
+                (format!("its `{}` is a call to {}", call.problem.name(), call.library), Some(inner.op))
             }
             inner => ("it calls the host".into(), inner.map(|inner| inner.op)),
         },

@@ -74,8 +74,7 @@ impl Compiled {
         for step in steps {
             let Step::Call { call, results, .. } = step else { continue };
             let (Call { library, problem }, loc) = (&schedule.calls[*call], schedule.slots[results[0]].loc);
-            let note =
-                format!("The `{}` at {} is a call to {library}.", problem.routine.name(), schedule.locations[loc]);
+            let note = format!("The `{}` at {} is a call to {library}.", problem.name(), schedule.locations[loc]);
             if !notes.contains(&note) {
                 notes.push(note);
             }

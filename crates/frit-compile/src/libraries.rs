@@ -1,11 +1,11 @@
-//! Which routines go to libraries.
+//! Which routines and products go to libraries.
 
 use std::cell::RefCell;
 use std::sync::{Mutex, PoisonError};
 
 use frit_kernel::{Offer, Target};
 use frit_runtime::Device;
-use frit_types::{Call, Library, Problem, Routine};
+use frit_types::{Call, Error, Library, Problem, Routine, SizedRoutine};
 use serde::{Deserialize, Serialize};
 
 use crate::LibraryChoice;
@@ -46,10 +46,10 @@ impl<'a> Choices<'a> {
 
     fn decide(&self, problem: &Problem, in_loop: bool) -> Option<Library> {
         let (device, choice) = (self.device, self.setting);
-        let (target, name) = (device.target(), problem.routine.name());
-        let mut offers = target.libraries.iter().filter(|offer| offer.library.has(problem.routine));
-        if matches!(problem.routine, Routine::Eig { .. } | Routine::Schur) {
-            if !offers.any(|offer| offer.library == Library::Faer) {
+        let (target, name) = (device.target(), problem.name());
+        let mut offers = target.libraries.iter().filter(|offer| offer.library().has(problem));
+        if let Problem::Routine(SizedRoutine { routine: Routine::Eig { .. } | Routine::Schur, .. }) = problem {
+            if !offers.any(|offer| offer.library() == Library::Faer) {
                 say_once(name, || format!("`{name}` has no kernel for the GPU, and runs on the host"));
             }
             return Some(Library::Faer);
@@ -58,6 +58,10 @@ impl<'a> Choices<'a> {
         let is_usable = |&library: &Library| {
             let Err(why) = device.prepare(&Call { library, problem: problem.clone() }) else { return true };
             tracing::info!("{library} cannot serve `{name}`: {why}");
+            // A library that is sound may still have no kernel for some problem, which no user could mend.
+            if matches!(why, Error::Unsupported(_)) {
+                return false;
+            }
             say_once(library.name(), || {
                 format!(
                     "using its own kernels in place of {library}, which may be slower (FRIT_LIBRARIES=off hides this notice): {why}"
@@ -65,15 +69,24 @@ impl<'a> Choices<'a> {
             });
             false
         };
-        wanted.map(|offer| offer.library).find(is_usable)
+        wanted.map(|offer| offer.library()).find(is_usable)
     }
 }
 
 fn pays(offer: &Offer, problem: &Problem, in_loop: bool, target: &Target) -> bool {
-    // Frit's kernels take no longer for more members until these fill the device, which iterative ones do sooner.
-    let filling = target.processors as usize / if problem.routine.is_iterative() { 4 } else { 1 };
-    let least = if in_loop { offer.least_order_in_loop } else { offer.least_order };
-    problem.order() >= least.max(offer.order_per_member * problem.members().min(filling))
+    let sizes = match (offer, problem) {
+        (Offer::Routines { least_order, order_per_member, .. }, Problem::Routine(sized)) => {
+            // Frit's kernels take no longer for more members until these fill the device, which iterative ones do sooner.
+            let filling = target.processors as usize / if sized.routine.is_iterative() { 4 } else { 1 };
+            let least = least_order[usize::from(in_loop)].max(order_per_member * sized.members().min(filling));
+            return sized.order() >= least;
+        }
+        (_, Problem::Routine(_)) => return false,
+        (_, Problem::Product(product)) => product.sizes,
+        (_, Problem::Convolution(convolution)) => convolution.sizes(),
+    };
+    let Offer::Products { least_side, least_multiplications, .. } = *offer else { return false };
+    sizes.shortest_side() >= least_side && sizes.multiplications() >= least_multiplications[usize::from(in_loop)]
 }
 
 fn say_once(topic: &'static str, notice: impl FnOnce() -> String) {

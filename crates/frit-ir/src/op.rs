@@ -108,7 +108,7 @@ pub enum OpKind {
         routine: Routine,
         complex: bool,
     },
-    /// A routine that has been given to a library. No fusion crosses it.
+    /// A routine or a product that has been given to a library. No fusion crosses it.
     Call(Box<Call>),
 
     /// Operands: the initial carries. Regions, which both take the carries: the condition, the body.

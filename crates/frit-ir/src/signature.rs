@@ -175,10 +175,11 @@ pub(crate) fn result_types(kind: &OpKind, operands: &[&ArrayType], declared: &[A
         }
         OpKind::Routine { routine, complex } => return routine::result_types(*routine, *complex, operands, declared),
         OpKind::Call(call) => {
-            let signature = call.problem.signature().filter(|_| call.library.has(call.problem.routine));
+            let signature = call.problem.signature().filter(|_| call.library.has(&call.problem));
             let [taken, results] = signature.ok_or_else(|| format!("{} has no such problem", call.library))?;
-            require!(owned(operands) == taken, "its operands must be those of its problem");
-            return Ok(results);
+            let contents = |types: &[ArrayType]| types.iter().map(|ty| (ty.dtype, ty.elements())).collect::<Vec<_>>();
+            require!(contents(&owned(operands)) == contents(&taken), "its operands must be those of its problem");
+            return Ok(if contents(declared) == contents(&results) { declared.into() } else { results });
         }
 
         OpKind::Grid { programs, fresh } => {

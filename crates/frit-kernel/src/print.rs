@@ -204,7 +204,7 @@ fn write_steps(f: &mut Formatter<'_>, schedule: &Schedule, steps: &[Step], depth
                 format!("launch {kernel} {}({}) at {scope} scope", schedule.kernels[*kernel].name, List(args))
             }
             Step::Call { call, args, results } => {
-                let (library, name) = (schedule.calls[*call].library, schedule.calls[*call].problem.routine.name());
+                let (library, name) = (schedule.calls[*call].library, schedule.calls[*call].problem.name());
                 format!("call {library} {name}({}) -> ({})", List(args), List(results))
             }
             Step::Callback { id, args, results } => format!("callback {id}({}) -> ({})", List(args), List(results)),

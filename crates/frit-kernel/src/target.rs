@@ -45,16 +45,26 @@ pub struct MatrixUnits {
     pub doubles: bool,
 }
 
-/// The problems that a library should be given, by their [order](frit_types::Problem::order). Frit's own kernels keep the
-/// smaller ones, which they fuse with what is around them.
+/// The problems that a library should be given. Frit's own kernels keep the smaller ones, which they fuse with what is
+/// around them. A bound has two values. The second holds inside a loop, which a call would keep from being one kernel.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Offer {
-    pub library: Library,
-    pub least_order: usize,
-    /// The same inside a loop, which a call would keep from being one kernel.
-    pub least_order_in_loop: usize,
-    /// For a library that takes the members of a batch in turn: what each adds to the order from which it is faster.
-    pub order_per_member: usize,
+pub enum Offer {
+    /// By their [order](frit_types::SizedRoutine::order).
+    Routines {
+        library: Library,
+        least_order: [usize; 2],
+        /// For a library that takes the members of a batch in turn: what each adds to the order from which it is faster.
+        order_per_member: usize,
+    },
+    /// Matrix products and convolutions, by their [sizes](frit_types::ProductSizes).
+    Products { library: Library, least_side: usize, least_multiplications: [usize; 2] },
+}
+
+impl Offer {
+    pub fn library(self) -> Library {
+        let (Self::Routines { library, .. } | Self::Products { library, .. }) = self;
+        library
+    }
 }
 
 /// What the planner's cost model knows of a device. Times are in nanoseconds.
@@ -113,9 +123,15 @@ impl Target {
                 doubles: matches!(sm, 80 | 90 | 100),
             }),
             libraries: &[
-                Offer { library: Library::CuSolver, least_order: 33, least_order_in_loop: 65, order_per_member: 8 },
-                Offer { library: Library::CuBlas, least_order: 33, least_order_in_loop: 65, order_per_member: 8 },
-                Offer { library: Library::CuFft, least_order: 65, least_order_in_loop: 2049, order_per_member: 0 },
+                Offer::Routines { library: Library::CuSolver, least_order: [33, 65], order_per_member: 8 },
+                Offer::Routines { library: Library::CuBlas, least_order: [33, 65], order_per_member: 8 },
+                Offer::Routines { library: Library::CuFft, least_order: [65, 2049], order_per_member: 0 },
+                Offer::Products {
+                    library: Library::CuBlasLt,
+                    least_side: 16,
+                    least_multiplications: [1 << 26, 1 << 28],
+                },
+                Offer::Products { library: Library::CuDnn, least_side: 16, least_multiplications: [1 << 26, 1 << 28] },
             ],
             costs: Costs {
                 launch: 2500.0,
@@ -152,8 +168,9 @@ impl Target {
             matrix_units: None,
             least_streamed_scores: 1 << 24,
             libraries: &[
-                Offer { library: Library::Faer, least_order: 9, least_order_in_loop: 9, order_per_member: 0 },
-                Offer { library: Library::RustFft, least_order: 9, least_order_in_loop: 9, order_per_member: 0 },
+                Offer::Routines { library: Library::Faer, least_order: [9, 9], order_per_member: 0 },
+                Offer::Routines { library: Library::RustFft, least_order: [9, 9], order_per_member: 0 },
+                Offer::Products { library: Library::Faer, least_side: 8, least_multiplications: [1 << 18, 1 << 23] },
             ],
             costs: Costs {
                 launch: 150.0,

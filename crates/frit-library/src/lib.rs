@@ -1,6 +1,6 @@
-//! Linear algebra and Fourier transforms in the host's memory.
+//! Linear algebra, convolutions and Fourier transforms in the host's memory.
 //!
-//! Each function does what the LAPACK routine that it names does, to one column-major matrix, and writes the results as
+//! Each function here does what the LAPACK routine that it names does, to one column-major matrix, and writes the results as
 //! bytes. One that returns `false` has failed, and its results mean nothing. Products, triangular solves and the
 //! Hermitian and singular value problems are faer's. The rest is built on its products, because faer's forms differ from
 //! LAPACK's: it divides by a zero pivot, has other reflectors, and gives out no Schur form.
@@ -8,11 +8,13 @@
 //! faer and rustfft are generic, and slow to compile. So nothing public here is generic over numbers, as few types as
 //! possible are instantiated, and the crate depends on no other part of Frit.
 
+mod convolution;
 mod eig;
 mod elimination;
 mod fft;
 mod number;
 mod products;
+mod real;
 mod reflectors;
 mod schur;
 mod spectra;
@@ -20,10 +22,12 @@ mod threads;
 
 use faer::{Mat, c64};
 
+pub use crate::convolution::{Axis, Geometry};
 pub use crate::fft::Transform;
 use crate::number::Number;
 pub use crate::number::{Element, Matrix};
-pub use crate::products::Solve;
+pub use crate::products::{Matrices, Solve};
+pub use crate::real::Real;
 pub use crate::threads::{Threads, share};
 
 /// Evaluates an expression with `T` as the type in which an element type is computed. That is double precision, but

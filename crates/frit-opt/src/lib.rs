@@ -82,6 +82,8 @@ pub const PASSES: &[Pass] = &[
     required("expand-scatters", |program, _| expand::scatters(program)),
     // After the passes that recognise what is gathered and written back.
     required("expand-gathers", |program, _| expand::gathers(program)),
+    // Before steps are batched: a product that leaves its loop is better fused with its neighbours there.
+    optional("call-products", calls::call_products),
     optional("batch-steps", |program, _| loops::batch_steps(program)),
     optional("hoist", |program, _| hoist::hoist(program)),
     // After all that folds, because it depends on how often each product is used.

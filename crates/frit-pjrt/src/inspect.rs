@@ -93,7 +93,7 @@ fn describe(Loaded { compiled, device, .. }: &Loaded, measured: Option<&Timings>
     };
     let kernels: Vec<_> = kernels.into_iter().map(kernel).collect();
     for (id, call) in &compiled.executable.schedule().calls {
-        let (routine, library) = (call.problem.routine.name(), call.library);
+        let (routine, library) = (call.problem.name(), call.library);
         notes.extend(measured.map(|timings| format!("{library} spent {:.2?} on `{routine}`.", timings.calls[id].1)));
     }
     let timings: Vec<_> = timings.iter().map(|(stage, time)| (stage, time.as_secs_f64())).collect();

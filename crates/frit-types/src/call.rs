@@ -1,21 +1,39 @@
-//! Routines in the form in which libraries take them.
+//! The libraries, and the problems that they take.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ArrayType, DType, Dims, Routine};
+use crate::{ArrayType, Convolution, DType, Product, Routine, SizedRoutine};
 
 crate::named_enum! {
     #[derive(Serialize, Deserialize)]
-    pub enum Library { Faer = "faer", RustFft = "RustFFT", CuBlas = "cuBLAS", CuFft = "cuFFT", CuSolver = "cuSOLVER" }
+    pub enum Library {
+        Faer = "faer", RustFft = "RustFFT",
+        CuBlas = "cuBLAS", CuBlasLt = "cuBLASLt", CuDnn = "cuDNN", CuFft = "cuFFT", CuSolver = "cuSOLVER",
+    }
 }
 
 impl Library {
-    pub fn has(self, routine: Routine) -> bool {
+    pub fn has(self, problem: &Problem) -> bool {
+        match (self, problem) {
+            (_, Problem::Routine(sized)) => self.has_routine(sized.routine),
+            (Self::Faer, Problem::Product(product)) => !product.gelu,
+            (Self::Faer, Problem::Convolution(_)) => true,
+            // In double precision a bias would be a second kernel.
+            (Self::CuBlasLt, Problem::Product(product)) => !(product.bias && product.arithmetic.result == DType::F64),
+            (Self::CuDnn, Problem::Convolution(Convolution { arithmetic, axes, .. })) => {
+                arithmetic.operands == arithmetic.result && axes.len() <= 3 && axes.iter().all(|axis| axis.is_even())
+            }
+            _ => false,
+        }
+    }
+
+    fn has_routine(self, routine: Routine) -> bool {
         use Routine::*;
         match self {
             Self::Faer => !matches!(routine, Fft { .. } | TridiagonalSolve { .. }),
             Self::RustFft => matches!(routine, Fft { .. }),
             Self::CuBlas => matches!(routine, TriangularSolve(_)),
+            Self::CuBlasLt | Self::CuDnn => false,
             Self::CuFft => matches!(routine, Fft { rank: ..=3, .. }),
             Self::CuSolver => {
                 matches!(routine, Cholesky { .. } | Lu | Qr | HouseholderProduct | Tridiagonal | Eigh | Svd { .. })
@@ -30,92 +48,38 @@ pub struct Call {
     pub problem: Problem,
 }
 
-/// A [`Routine`] for a batch that is not empty, with the conventions of LAPACK and FFTW in the place of its own:
-///
-/// - Matrices are column-major, and indices count from one.
-/// - `Cholesky` is of the lower triangle, and leaves the other undefined. `Lu` does not give the rows' origins. A
-///   `TriangularSolve` conjugates only if it transposes. `Svd` takes no more columns than rows.
-/// - An [iterative](Routine::is_iterative) routine is given only finite numbers.
-/// - A routine that [can fail](Self::can_fail) has one more result: a *status* for each member of the batch. Unless
-///   that is zero, the member's other results are undefined.
-/// - No transform is divided by the number of points. cuFFT is given only spectra that a real signal can have.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Problem {
-    pub routine: Routine,
-    /// Of 32-bit or 64-bit floats, or complex numbers made of them. For a transform it is the signal's.
-    pub dtype: DType,
-    pub batch: Dims,
-    /// The lengths of a signal, or the rows and columns of the operand (in a solve, of the right-hand sides). A
-    /// product of reflectors adds their number.
-    pub sizes: Dims,
+pub enum Problem {
+    Routine(SizedRoutine),
+    Product(Product),
+    Convolution(Convolution),
 }
 
 impl Problem {
-    pub fn members(&self) -> usize {
-        self.batch.iter().product()
-    }
-
-    /// The points of a signal, or the steps that a matrix takes.
-    pub fn order(&self) -> usize {
-        match self.routine {
-            Routine::Fft { .. } => self.sizes.iter().product(),
-            Routine::TriangularSolve(how) => self.sizes[usize::from(!how.left)],
-            _ => self.sizes[0].min(self.sizes[1]),
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Routine(sized) => sized.routine.name(),
+            Self::Product(_) => "product",
+            Self::Convolution(_) => "convolution",
         }
     }
 
-    /// The leading term of the usual count of arithmetic operations, without its constant.
+    /// About how many arithmetic operations it takes.
     pub fn operations(&self) -> usize {
-        self.members()
-            * match self.routine {
-                Routine::Fft { .. } => self.order() * self.order().max(2).ilog2() as usize,
-                _ => self.sizes[0] * self.sizes[1] * self.order(),
-            }
+        match self {
+            Self::Routine(sized) => sized.operations(),
+            Self::Product(product) => product.sizes.multiplications().saturating_mul(2),
+            Self::Convolution(convolution) => convolution.sizes().multiplications().saturating_mul(2),
+        }
     }
 
-    pub fn can_fail(&self) -> bool {
-        self.routine.is_iterative() || matches!(self.routine, Routine::Cholesky { .. })
-    }
-
-    /// The types of the operands and of the results, as they are [stored](ArrayType::stored). `None` if this is not a
-    /// problem that a library could be given.
+    /// The types of the operands and of the results. A library sees only bytes, so an array may have any other shape of
+    /// as many elements. `None` if this is not a problem that a library could be given.
     pub fn signature(&self) -> Option<[Vec<ArrayType>; 2]> {
-        use Routine::*;
-        let (dtype, complex) = (self.dtype, self.dtype.part().complex()?);
-        let array = |dtype, shape: &[usize]| ArrayType::new(dtype, &[&self.batch[..], shape].concat()).stored();
-        if self.batch.iter().chain(self.sizes.first()).any(|&size| size == 0) {
-            return None;
+        match self {
+            Self::Routine(sized) => sized.signature(),
+            Self::Product(product) => product.signature(),
+            Self::Convolution(convolution) => convolution.signature(),
         }
-        if let Fft { inverse, real, .. } = self.routine {
-            let mut kept = self.sizes.clone();
-            *kept.last_mut()? = if real { self.sizes.last()? / 2 + 1 } else { *self.sizes.last()? };
-            let (signal, spectrum) = (vec![array(dtype, &self.sizes)], vec![array(complex, &kept)]);
-            return Some(if inverse { [spectrum, signal] } else { [signal, spectrum] });
-        }
-        let &[m, n] = self.sizes.first_chunk()?;
-        let (k, matrix) = (self.order(), |rows, columns| array(dtype, &[columns, rows]));
-        let (a, values) = (matrix(m, n), array(dtype.part(), &[k]));
-        let operands = match self.routine {
-            TriangularSolve(_) => vec![matrix(k, k), a.clone()],
-            HouseholderProduct => vec![a.clone(), array(dtype, &[*self.sizes.get(2)?])],
-            _ => vec![a.clone()],
-        };
-        let mut results = match self.routine {
-            Cholesky { .. } | TriangularSolve(_) | HouseholderProduct => vec![a],
-            Lu => vec![a, array(DType::I32, &[k])],
-            Qr => vec![a, array(dtype, &[k])],
-            PivotedQr => vec![a, array(dtype, &[k]), array(DType::I32, &[n])],
-            Hessenberg | Tridiagonal => vec![a, array(dtype, &[m - 1])],
-            Eigh => vec![a, values],
-            Svd { vectors: false, .. } => vec![values],
-            Svd { full, .. } => vec![values, matrix(m, if full { m } else { n }), matrix(n, n)],
-            Eig { .. } => {
-                [vec![array(complex, &[n])], vec![array(complex, &[n, n]); self.routine.results() - 1]].concat()
-            }
-            Schur => vec![a; 2],
-            TridiagonalSolve { .. } | Fft { .. } => return None,
-        };
-        results.extend(self.can_fail().then(|| array(DType::I32, &[])));
-        Some([operands, results])
     }
 }

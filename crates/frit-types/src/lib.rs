@@ -1,22 +1,28 @@
 //! What both IRs need: element types, array types, source locations and errors.
 
 mod call;
+mod convolution;
 mod dtype;
 mod error;
 mod location;
 mod ops;
+mod product;
 mod routine;
+mod sized_routine;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 pub use call::{Call, Library, Problem};
+pub use convolution::{Axis, Convolution, Role};
 pub use dtype::{Class, DType};
 pub use error::{Error, Result};
 pub use location::{Frame, Loc, Location, Locations};
 pub use ops::{BinaryOp, Direction, UnaryOp};
+pub use product::{Arithmetic, Factor, Product, ProductSizes, gelu};
 pub use routine::{Routine, TriangularSolve};
+pub use sized_routine::SizedRoutine;
 
 /// The sizes of an array's dimensions, or a list of dimension numbers.
 pub type Dims = smallvec::SmallVec<[usize; 4]>;

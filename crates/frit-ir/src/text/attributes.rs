@@ -3,10 +3,12 @@
 //! A flag that is left out is false. A list that is left out is empty, or, if it has an entry for each dimension, has
 //! no effect: strides and dilations of 1, starts and padding of 0.
 
+mod calls;
+
 use std::fmt::Display;
 use std::str::FromStr;
 
-use frit_types::{BinaryOp, Call, DType, Direction, Library, Problem, Routine, UnaryOp};
+use frit_types::{BinaryOp, Direction, Routine, UnaryOp};
 use smallvec::{SmallVec, smallvec};
 
 use super::listed;
@@ -48,11 +50,7 @@ pub(super) fn print(kind: &OpKind) -> Vec<String> {
             .list("right", &dot.contracting[1])
             .flag("highest", dot.precision == Precision::Highest),
         OpKind::Routine { routine, complex } => out.routine(*routine).flag("complex", *complex),
-        OpKind::Call(call) => {
-            let Problem { routine, dtype, ref batch, ref sizes } = call.problem;
-            let out = out.one("library", call.library).one("routine", routine.name()).routine(routine);
-            out.one("dtype", dtype).list("batch", batch).list("sizes", sizes)
-        }
+        OpKind::Call(call) => out.call(call),
         OpKind::Grid { programs, fresh } => out.one("programs", programs).list("fresh", fresh),
         OpKind::Load(place) | OpKind::Store(place) => out.place(place),
         OpKind::Atomic(place, change) => out.one("change", change).place(place),
@@ -209,16 +207,6 @@ impl Reader<'_> {
     fn named<T>(&mut self, name: &str, from_name: fn(&str) -> Option<T>) -> Checked<T> {
         let words = self.sized::<String>(name, 1, None)?;
         from_name(&words[0]).ok_or_else(|| format!("`{}` is not a value of `{name}`", words[0]))
-    }
-
-    fn call(&mut self) -> Checked<Call> {
-        let (library, routine) =
-            (self.named("library", Library::from_name)?, self.named("routine", Routine::from_name)?);
-        let (routine, dtype) = (self.routine(routine)?, self.named("dtype", DType::from_name)?);
-        Ok(Call {
-            library,
-            problem: Problem { routine, dtype, batch: self.list("batch")?, sizes: self.list("sizes")? },
-        })
     }
 
     fn indexing(&mut self) -> Checked<Box<Indexing>> {

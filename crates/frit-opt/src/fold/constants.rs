@@ -27,7 +27,7 @@ pub(crate) fn encode(dtype: DType, number: f64) -> u64 {
 }
 
 /// The number that some bits stand for, rounded if it is a large integer.
-pub(super) fn decode(dtype: DType, bits: u64) -> f64 {
+pub(crate) fn decode(dtype: DType, bits: u64) -> f64 {
     match dtype {
         DType::F16 => f16::from_bits(bits as u16).into(),
         DType::BF16 => bf16::from_bits(bits as u16).into(),

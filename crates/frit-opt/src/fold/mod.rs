@@ -17,7 +17,7 @@ mod spread;
 use frit_ir::{OpKind, Region, Value, Values};
 use frit_types::ArrayType;
 
-pub(crate) use constants::{encode, splat_bits};
+pub(crate) use constants::{decode, encode, splat_bits};
 pub(crate) use indexing::Access;
 pub(crate) use ranges::Range;
 pub(crate) use spread::{Placement, Spread};

@@ -4,6 +4,7 @@
 //! any size where there is no library. So each is written once, for real and complex numbers and for any batch, and
 //! the amount of IR is bounded: only tiny sizes are unrolled.
 
+mod blocked;
 mod fourier;
 mod householder;
 mod jacobi;

@@ -331,6 +331,13 @@ impl Array<'_> {
         self.map(|b, part| b.index_along(part, dim, index.number.re))
     }
 
+    /// So many layers from a scalar index on.
+    pub fn window(self, dim: Dim, start: Self, len: usize) -> Self {
+        let (shape, mut starts) = (self.shape_with(dim, len), vec![0.0.beside(start).number.re; self.shape().len()]);
+        starts[self.dim(dim)] = start.number.re;
+        self.map(|b, part| b.dynamic_slice(part, &starts, &shape))
+    }
+
     /// With another layer at a scalar index.
     pub fn update(self, dim: Dim, index: Self, layer: Self) -> Self {
         let dim = self.dim(dim);

@@ -1,20 +1,26 @@
 //! The Cholesky factorisation and the triangular solve.
 //!
-//! Both are brought to a lower triangle by views, and both go through it in panels. A large matrix has most of its work
-//! done in the products that subtract a panel's share from what remains.
+//! Both are brought to a lower triangle by views, and both go through it in panels. Most of the work is in the products
+//! that subtract a panel's share from what remains. The largest matrices go to [`blocked`] instead.
 //!
 //! What lies above the diagonal is either never read, or only reaches values that a select discards.
 
 use frit_types::TriangularSolve;
 
+use super::blocked;
 use super::matrix::panel_ranges;
 use super::notation::Dim::{Columns, Rows};
 use super::notation::{Array, repeat};
 
 pub(super) fn cholesky(a: Array<'_>, lower: bool) -> Array<'_> {
     // The transpose of `uᴴ u` is `l lᴴ`, where `l` is the transpose of `u`.
-    let mut rest = if lower { a } else { a.transpose() };
-    let order = a.len(Rows);
+    let a = if lower { a } else { a.transpose() };
+    let factor = if blocked::pays(a) { blocked::cholesky(a) } else { factor_in_panels(a) };
+    if lower { factor } else { factor.transpose() }
+}
+
+fn factor_in_panels(a: Array<'_>) -> Array<'_> {
+    let (mut rest, order) = (a, a.len(Rows));
     let mut panels = Vec::new();
     for part in panel_ranges(order) {
         let (width, height) = (part.len(), order - part.start);
@@ -25,8 +31,7 @@ pub(super) fn cholesky(a: Array<'_>, lower: bool) -> Array<'_> {
         rest = rest.block(width..height, width..height) - below.times(beside);
         panels.push(Array::concatenate(Rows, &[a.zeros(&a.resized(part.start, width)), panel]));
     }
-    let factor = Array::concatenate(Columns, &panels);
-    if lower { factor } else { factor.transpose() }
+    Array::concatenate(Columns, &panels)
 }
 
 /// Scales a column that starts on the diagonal.
@@ -38,7 +43,7 @@ fn factor_column(column: Array<'_>) -> Array<'_> {
 
 /// Factors a panel that starts on the diagonal. Each trip writes one column, from those before it; the columns after
 /// it are still zero, and add nothing.
-fn factor_panel(panel: Array<'_>) -> Array<'_> {
+pub(super) fn factor_panel(panel: Array<'_>) -> Array<'_> {
     repeat(panel.len(Columns), [panel.zeros(&panel.shape())], |j, [factor]| {
         let row = factor.at(Rows, j).adjoint();
         let column = panel.at(Columns, j) - factor.times(row);
@@ -70,29 +75,37 @@ pub(super) fn solve<'b>(mut a: Array<'b>, mut sides: Array<'b>, how: TriangularS
     if upper {
         (a, sides) = (a.reverse(&[Rows, Columns]), sides.reverse(&[Rows]));
     }
+    let x = match blocked::pays(a) {
+        true if upper => blocked::solve(a, sides, how.unit_diagonal).reverse(&[Rows]),
+        true => blocked::solve(a, sides, how.unit_diagonal),
+        false => solve_in_panels(a, sides, how.unit_diagonal, upper),
+    };
+    if how.left { x } else { x.transpose() }
+}
 
+/// If the unknowns are `reversed`, each panel of the solution is put back in order.
+fn solve_in_panels<'b>(a: Array<'b>, mut sides: Array<'b>, unit_diagonal: bool, reversed: bool) -> Array<'b> {
     let order = a.len(Rows);
     let mut solved = Vec::new();
     for part in panel_ranges(order) {
         let (diagonal, below) = (a.block(part.clone(), part.clone()), a.block(part.end..order, part.clone()));
         let top = sides.part(Rows, 0..part.len());
         let x = match part.len() {
-            1 if how.unit_diagonal => top,
+            1 if unit_diagonal => top,
             1 => top / diagonal,
-            _ => substitute(diagonal, top, how.unit_diagonal),
+            _ => substitute(diagonal, top, unit_diagonal),
         };
         sides = sides.part(Rows, part.len()..order - part.start) - below.times(x);
-        solved.push(if upper { x.reverse(&[Rows]) } else { x });
+        solved.push(if reversed { x.reverse(&[Rows]) } else { x });
     }
-    if upper {
+    if reversed {
         solved.reverse();
     }
-    let x = Array::concatenate(Rows, &solved);
-    if how.left { x } else { x.transpose() }
+    Array::concatenate(Rows, &solved)
 }
 
 /// Forward substitution. Each trip writes one row of the solution; the rows after it are still zero.
-fn substitute<'b>(a: Array<'b>, sides: Array<'b>, unit_diagonal: bool) -> Array<'b> {
+pub(super) fn substitute<'b>(a: Array<'b>, sides: Array<'b>, unit_diagonal: bool) -> Array<'b> {
     repeat(a.len(Rows), [sides.zeros(&sides.shape())], |j, [solution]| {
         let row = a.at(Rows, j);
         let left = row.indices(Columns).lt(j).select(row, 0.0);

@@ -1,15 +1,17 @@
 //! Hands routines to libraries.
 //!
-//! A library takes a [`Problem`], whose conventions are not a routine's. All that lies between the two is written here
+//! A library takes a [`SizedRoutine`], whose conventions are not a routine's. All that lies between the two is written here
 //! as array ops, which fuse with their neighbours and are the same for every library.
 
 use frit_ir::{OpKind, Program, Value, Values};
 use frit_types::{
-    ArrayType, BinaryOp, Call, DType, Dims, Direction, Library, Problem, Routine, TriangularSolve, UnaryOp,
+    ArrayType, BinaryOp, Call, DType, Dims, Direction, Library, Problem, Routine, SizedRoutine, TriangularSolve,
+    UnaryOp,
 };
 use rustc_hash::FxHashSet;
 use smallvec::smallvec;
 
+use super::for_each_region;
 use crate::Context;
 use crate::builder::Builder;
 use crate::number::Number;
@@ -21,19 +23,16 @@ pub(crate) fn call_libraries(program: Program, context: &Context) -> Program {
         return program;
     }
     let mut in_loops = FxHashSet::default();
-    program.body.walk(&mut |outer| {
-        if outer.kind == OpKind::While && !outer.results.first().is_some_and(|first| in_loops.contains(first)) {
-            outer.regions.iter().for_each(|region| region.walk(&mut |op| in_loops.extend(op.results.first().copied())));
-        }
+    for_each_region(&program.body, false, &mut |region, in_loop| {
+        in_loops.extend(region.ops.iter().filter(|_| in_loop).flat_map(|op| op.results.first().copied()));
     });
     rewrite(program, &|rewriter, op| {
         let OpKind::Routine { routine, complex } = op.kind else { return None };
         let (operands, types) = (rewriter.values(&op.operands), rewriter.types(&op.results));
         let (problem, transposed) = pose(routine, complex, &rewriter.b.types(&operands), &types)?;
-        let call = Call { library: (context.choose_library)(&problem, in_loops.contains(&op.results[0]))?, problem };
-        let mut caller = Caller { b: &mut rewriter.b, rows: call.problem.batch.len(), call, transposed };
-        let operands: Values =
-            operands.iter().map(|&x| caller.b.convert(x, caller.call.problem.dtype.part())).collect();
+        let library = (context.choose_library)(&Problem::Routine(problem.clone()), in_loops.contains(&op.results[0]))?;
+        let mut caller = Caller { b: &mut rewriter.b, rows: problem.batch.len(), library, problem, transposed };
+        let operands: Values = operands.iter().map(|&x| caller.b.convert(x, caller.problem.dtype.part())).collect();
         let results = caller.routine(routine, &operands);
         Some(results.into_iter().zip(&types).map(|(x, ty)| rewriter.b.convert(x, ty.dtype)).collect())
     })
@@ -41,12 +40,17 @@ pub(crate) fn call_libraries(program: Program, context: &Context) -> Program {
 
 /// The problem, and whether its matrices are the transposes of the routine's. Those are the same bytes, and so are
 /// preferred wherever they serve.
-fn pose(routine: Routine, complex: bool, operands: &[ArrayType], results: &[ArrayType]) -> Option<(Problem, bool)> {
+fn pose(
+    routine: Routine,
+    complex: bool,
+    operands: &[ArrayType],
+    results: &[ArrayType],
+) -> Option<(SizedRoutine, bool)> {
     let part = if operands[0].dtype == DType::F64 { DType::F64 } else { DType::F32 };
     let shape = |ty: &ArrayType, complex: bool| Dims::from(&ty.shape[..ty.rank() - usize::from(complex)]);
     let problem = |routine, complex, batch: &[usize], sizes: &[usize]| {
         let dtype = if complex { part.complex()? } else { part };
-        Some(Problem { routine, dtype, batch: batch.into(), sizes: sizes.into() })
+        Some(SizedRoutine { routine, dtype, batch: batch.into(), sizes: sizes.into() })
     };
     if let Routine::Fft { rank, inverse, real } = routine {
         let signal = shape(if inverse { &results[0] } else { &operands[0] }, !real);
@@ -77,7 +81,8 @@ fn pose(routine: Routine, complex: bool, operands: &[ArrayType], results: &[Arra
 
 struct Caller<'b> {
     b: &'b mut Builder,
-    call: Call,
+    library: Library,
+    problem: SizedRoutine,
     transposed: bool,
     /// The first dimension after the batch.
     rows: usize,
@@ -130,9 +135,10 @@ impl Caller<'_> {
     }
 
     fn call(&mut self, operands: &[Value]) -> Values {
-        let [taken, results] = self.call.problem.signature().expect("the problem comes from a routine");
+        let [taken, results] = self.problem.signature().expect("the problem comes from a routine");
         let operands: Values = operands.iter().zip(taken).map(|(&x, ty)| self.b.reshape(x, &ty.shape)).collect();
-        self.b.emit(OpKind::Call(Box::new(self.call.clone())), &operands, Vec::new(), &results)
+        let call = Call { library: self.library, problem: Problem::Routine(self.problem.clone()) };
+        self.b.emit(OpKind::Call(Box::new(call)), &operands, Vec::new(), &results)
     }
 
     /// Calls a routine whose first operand holds matrices, as do the results at `matrices`.
@@ -141,7 +147,7 @@ impl Caller<'_> {
         operands[0] = self.change_layout(operands[0]);
         let mut results = self.call(&operands);
         // cuSOLVER can pass over a NaN, and leave a factor that looks sound.
-        if self.call.library == Library::CuSolver && !self.call.problem.routine.is_iterative() {
+        if self.library == Library::CuSolver && !self.problem.routine.is_iterative() {
             let is_sound = self.reads_no_nan(operands[0]);
             results[0] = self.select_or(is_sound, results[0], f64::NAN);
         }
@@ -152,7 +158,7 @@ impl Caller<'_> {
     /// For each of a problem's matrices, whose columns are the rows of `a`.
     fn reads_no_nan(&mut self, a: Value) -> Value {
         let mut is_harmless = self.b.compare(Direction::Eq, a, a);
-        if matches!(self.call.problem.routine, Routine::Cholesky { .. } | Routine::Tridiagonal) {
+        if matches!(self.problem.routine, Routine::Cholesky { .. } | Routine::Tridiagonal) {
             let is_unread = self.triangle(a, Direction::Gt);
             is_harmless = self.b.binary(BinaryOp::Or, is_harmless, is_unread);
         }
@@ -178,19 +184,19 @@ impl Caller<'_> {
     }
 
     fn transform(&mut self, x: Value, inverse: bool, real: bool) -> Value {
-        let x = if inverse && real && self.call.library == Library::CuFft { self.symmetrise(x) } else { x };
+        let x = if inverse && real && self.library == Library::CuFft { self.symmetrise(x) } else { x };
         let result = self.call(&[x])[0];
         if !inverse {
             return result;
         }
-        let factor = self.b.full_like(result, 1.0 / self.call.problem.order() as f64);
+        let factor = self.b.full_like(result, 1.0 / self.problem.order() as f64);
         self.b.binary(BinaryOp::Multiply, result, factor)
     }
 
     /// Takes from half a spectrum what would make its signal complex. That lies where the last frequency is its own
     /// opposite, and there each point becomes its mean with the conjugate of the opposite point.
     fn symmetrise(&mut self, spectrum: Value) -> Value {
-        let (b, sizes) = (&mut *self.b, &self.call.problem.sizes);
+        let (b, sizes) = (&mut *self.b, &self.problem.sizes);
         let (last, n) = (self.rows + sizes.len() - 1, sizes[sizes.len() - 1]);
         let spectrum = Number::unpack(b, spectrum, true);
         let opposite = spectrum.conjugate(b).map(|part| {
@@ -213,8 +219,8 @@ impl Caller<'_> {
 
     /// Undoing the exchanges, the last first, takes each row back to where it came from.
     fn origins(&mut self, pivots: Value) -> Value {
-        let (dim, Problem { batch, sizes, .. }) = (self.rows, &self.call.problem);
-        let (shape, steps) = ([&batch[..], &sizes[..1]].concat(), self.call.problem.order());
+        let (dim, SizedRoutine { batch, sizes, .. }) = (self.rows, &self.problem);
+        let (shape, steps) = ([&batch[..], &sizes[..1]].concat(), self.problem.order());
         let rows = self.b.iota(DType::I32, &shape, dim);
         self.b.repeat(steps, &[rows], |b, done, rows| {
             let last = b.full_like(done, steps as f64 - 1.0);
@@ -238,7 +244,7 @@ impl Caller<'_> {
 
     /// What is read of Hermitian matrices, and zeros.
     fn lower_half(&mut self, a: Value) -> Value {
-        let a = Number::unpack(self.b, a, self.call.problem.dtype.is_complex());
+        let a = Number::unpack(self.b, a, self.problem.dtype.is_complex());
         let mut keep = |part, direction| {
             let kept = self.triangle(part, direction);
             self.select_or(kept, part, 0.0)
@@ -261,7 +267,7 @@ impl Caller<'_> {
     }
 
     fn conjugate(&mut self, a: Value) -> Value {
-        Number::unpack(self.b, a, self.call.problem.dtype.is_complex()).conjugate(self.b).pack(self.b)
+        Number::unpack(self.b, a, self.problem.dtype.is_complex()).conjugate(self.b).pack(self.b)
     }
 
     fn is_zero(&mut self, status: Value) -> Value {
