@@ -58,14 +58,10 @@ CASES = [
     pytest.param(Case("auto", "float32", (), 270), marks=pytest.mark.devices("cpu", "gpu")),
 ]
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
-# Frit's own loops over blocks, which the simulator takes too long over. The last has two panels.
+# Frit's own loops over blocks, which the simulator takes too long over. The first has two panels.
 BLOCKED = [
-    pytest.param(Case("off", *case), marks=pytest.mark.devices(*devices))
-    for case, devices in [
-        (("float64", (), 1200), ["cpu", "gpu"]),
-        (("complex64", (2,), 260), ["cpu", "gpu"]),
-        (("float32", (), 2100), ["gpu"]),
-    ]
+    pytest.param(case, marks=pytest.mark.devices("cpu", "gpu"))
+    for case in [Case("off", "float32", (), 4100), Case("off", "complex128", (2,), 260)]
 ]
 every_size = pytest.mark.parametrize("case", [*CASES, *BLOCKED], ids=str)
 every_path = pytest.mark.parametrize("case", [SMALL, OWN, CALLED], ids=str)

@@ -16,8 +16,8 @@ const SOLVE_BLOCK: usize = 128;
 /// The rows below a diagonal block that are factored together.
 const STRIP: usize = 32;
 
-/// Each panel adds kernels, so they are neither narrower nor more numerous than this.
-const MIN_WIDTH: usize = 1024;
+/// Each panel adds kernels, so they have no fewer blocks and are no more numerous than this.
+const MIN_BLOCKS: usize = 16;
 const MAX_PANELS: usize = 4;
 
 /// Blocks do more work, to have less of it in sequence. That gains nothing for a batch which fills the device.
@@ -93,7 +93,7 @@ pub(super) fn solve<'b>(a: Array<'b>, sides: Array<'b>, unit_diagonal: bool) -> 
 }
 
 fn panel_ranges(order: usize, block: usize) -> impl Iterator<Item = Range<usize>> {
-    let width = order.div_ceil((order / MIN_WIDTH).clamp(1, MAX_PANELS)).next_multiple_of(block);
+    let width = order.div_ceil((order / block / MIN_BLOCKS).clamp(1, MAX_PANELS)).next_multiple_of(block);
     (0..order).step_by(width).map(move |start| start..order.min(start + width))
 }
 
