@@ -201,3 +201,21 @@ print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in results)).hexdige
 """
     one, every = (python("-c", program, threads) for threads in ("one", "all"))
     assert one.stdout and one.stdout == every.stdout, one.stderr + every.stderr
+
+
+def test_a_gradient_keeps_only_the_argument_of_an_activation():
+    def loss(weights, x):
+        for w in weights:
+            x = jax.nn.silu(x @ w)
+        return x.sum()
+
+    def kept(layers):
+        weights, x = [jax.ShapeDtypeStruct((64, 64), "float32")] * layers, jax.ShapeDtypeStruct((1 << 15, 64), "float32")
+        return jax.jit(jax.grad(loss)).lower(weights, x).compile().memory_analysis().temp_size_in_bytes / (4 * x.size)
+
+    # A layer keeps its product and its activation, and not the logistic function between them.
+    assert round(kept(6) - kept(5)) == 2
+    if os.environ["FRIT_DEVICE"] != "sim":
+        with jax.default_matmul_precision("highest"):
+            weights = [normal(64, 64, seed=seed) / 8 for seed in range(3)]
+            check(jax.grad(loss, 1), weights, normal(1 << 15, 64), atol=1e-4)

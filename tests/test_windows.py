@@ -47,6 +47,16 @@ def test_convolution_in_a_loop():
     check(run, whole_numbers("float32", 33, 20), whole_numbers("float32", 9, 3))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("padding", ["VALID", "SAME"])
+def test_gradient_of_pooling_by_sums(dtype, padding):
+    def gradient(x):
+        y, pull_back = jax.vjp(lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2, 3), (1, 2, 3), padding), x)
+        return pull_back(y)
+
+    check(gradient, whole_numbers(dtype, 3, 7, 10))
+
+
 @pytest.mark.parametrize("extreme", [(lax.max, -np.inf), (lax.min, np.inf)], ids=["max", "min"])
 @pytest.mark.parametrize(
     ("window", "strides", "padding"),

@@ -20,6 +20,7 @@ mod loops;
 mod masked;
 mod number;
 mod prune;
+mod recompute;
 mod rewrite;
 mod survey;
 mod unroll;
@@ -88,6 +89,7 @@ pub const PASSES: &[Pass] = &[
     optional("hoist", |program, _| hoist::hoist(program)),
     // After all that folds, because it depends on how often each product is used.
     optional("contract", |program, _| contract::contract(program)),
-    // Last, because the builder would fill the stacks again.
+    // These two come last, because the builder would merge the copies and fill the stacks again.
+    optional("recompute", |program, _| recompute::recompute(program)),
     optional("drop-fills", |program, _| loops::drop_fills(program)),
 ];

@@ -17,7 +17,9 @@ pub(super) fn fold(b: &mut Builder, node: &mut Node) -> Option<Value> {
         (OpKind::Compare { direction, total }, &[x, y]) if x == y && (*total || !b.dtype(x).is_float()) => {
             Some(b.splat(node.ty.clone(), direction.holds(0, 0).into()))
         }
-        (OpKind::Compare { direction, .. }, &[x, y]) => test_of_flag(b, *direction, x, y),
+        (OpKind::Compare { direction, .. }, &[x, y]) => {
+            test_of_flag(b, *direction, x, y).or_else(|| test_of_indices(b, *direction, [x, y]))
+        }
         (OpKind::Select, &[predicate, x, y]) => select(b, predicate, x, y),
         (OpKind::Convert | OpKind::Bitcast, &[x]) if *b.ty(x) == node.ty => Some(x),
         (OpKind::Convert, &[x]) => lossless_source(b, x).map(|source| b.convert(source, dtype)),
@@ -165,6 +167,26 @@ fn test_of_flag(b: &mut Builder, direction: Direction, x: Value, y: Value) -> Op
         (true, false) => Some(b.unary(UnaryOp::Not, flag)),
         _ => None,
     }
+}
+
+/// Compares two indices in 32 bits, so that equal masks are one value whatever integers they were written with.
+fn test_of_indices(b: &mut Builder, direction: Direction, operands: [Value; 2]) -> Option<Value> {
+    let is_wide_index = |&operand: &Value| {
+        let is_index = matches!(b.kind(Spread::of(b, operand).source), Some(OpKind::Iota { .. }));
+        b.dtype(operand) == DType::I64 && is_index && Range::of_type(DType::I32).contains(b.range(operand))
+    };
+    operands.iter().all(is_wide_index).then(|| {
+        let [x, y] = operands.map(|operand| {
+            let (spread, shape) = (Spread::of(b, operand), b.shape(operand));
+            let source = b.op(
+                b.kind(spread.source).cloned().expect("it is an iota"),
+                &[],
+                b.ty(spread.source).with_dtype(DType::I32),
+            );
+            b.arrange(source, &spread.dims, &shape)
+        });
+        b.compare(direction, x, y)
+    })
 }
 
 /// What an integer was converted from, if the conversion kept its value.

@@ -2,6 +2,7 @@
 
 use frit_ir::{DotDims, OpKind, Region, Value, Values, WindowDim};
 use frit_types::{ArrayType, BinaryOp, DType, Dims};
+use smallvec::smallvec;
 
 use super::spread::{Placement, Spread};
 use super::{encode, splat_bits};
@@ -57,6 +58,13 @@ pub(super) fn fold(
             let (total, start) = (b.reduce(arrays, &[identity], dims, combiner.clone())[0], spread_initial(b)[0]);
             Some([b.binary(op, start, total)][..].into())
         }
+        OpKind::ReduceWindow { window }
+            if simple_combiner(combiner) == Some(BinaryOp::Add)
+                && splat_bits(b, initial[0]) == Some(0)
+                && let Some(repeated) = as_repetition(b, arrays[0], window, to) =>
+        {
+            Some([repeated][..].into())
+        }
         // Sixteen bits are too few for a running total: one in bf16 stops growing after 256 ones.
         _ if let (DType::F16 | DType::BF16, Some(op @ (BinaryOp::Add | BinaryOp::Multiply))) =
             (from.dtype, simple_combiner(combiner)) =>
@@ -104,6 +112,31 @@ fn is_idempotent(b: &Builder, combiner: &Region) -> bool {
 
 fn is_identity(window: &WindowDim) -> bool {
     *window == WindowDim { size: 1, stride: 1, low: 0, base_dilation: 1, window_dilation: 1 }
+}
+
+/// The gradient of pooling by sums spreads its elements out with zeros, and sums windows of that. If those are as long as
+/// the spacing, each has just one element, so the result repeats them.
+fn as_repetition(b: &mut Builder, spread_out: Value, window: &[WindowDim], shape: &[usize]) -> Option<Value> {
+    let pad = b.node(spread_out)?;
+    let (OpKind::Pad { low, interior }, &[x, fill]) = (&pad.kind, &pad.operands[..]) else { return None };
+    let has_one_element =
+        |(dim, &gap): (&WindowDim, &usize)| dim.size == gap + 1 && is_identity(&WindowDim { size: 1, ..*dim });
+    let stays_inside = |dim: usize| shape[dim] + interior[dim] <= pad.ty.shape[dim];
+    if splat_bits(b, fill) != Some(0)
+        || !window.iter().zip(interior).all(has_one_element)
+        || !(0..shape.len()).all(stays_inside)
+    {
+        return None;
+    }
+    // The sum starts from +0, and so is never -0.
+    let (from, zeros) = (b.shape(x), b.full_like(x, 0.0));
+    let x = b.binary(BinaryOp::Add, x, zeros);
+    let split: Dims = from.iter().zip(window).flat_map(|(&size, dim)| [size, dim.size]).collect();
+    let copies = b.broadcast(x, &(0..split.len()).step_by(2).collect::<Dims>(), &split);
+    let repeated = b.reshape(copies, &split.chunks(2).map(|pair| pair[0] * pair[1]).collect::<Dims>());
+    let low = low.iter().zip(interior).map(|(&low, &gap)| low - gap as i64).collect();
+    let kind = OpKind::Pad { low, interior: smallvec![0; shape.len()] };
+    Some(b.op(kind, &[repeated, fill], ArrayType::new(pad.ty.dtype, shape)))
 }
 
 /// A window as long as its dimension, with all the padding on one side, covers a prefix or a suffix.

@@ -16,6 +16,9 @@ const MAX_PIECES: usize = 16;
 /// better done in place.
 const SHORT: usize = 8;
 
+/// So many elements are worth a few scalar ops to keep them out of memory.
+const LARGE: usize = 1 << 16;
+
 pub(super) fn slice(b: &mut Builder, x: Value, starts: &[usize], strides: &[usize], shape: &[usize]) -> Option<Value> {
     let (from, rank) = (b.shape(x), shape.len());
     if from[..] == *shape {
@@ -59,6 +62,11 @@ pub(super) fn slice(b: &mut Builder, x: Value, starts: &[usize], strides: &[usiz
                 let starts: Dims = (0..rank).map(|dim| ends(dim).0 as usize).collect();
                 b.slice(inner.operands[0], &starts, strides, shape)
             })
+        }
+        // Looking at one element should not make the whole array be stored.
+        OpKind::Select if shape.iter().all(|&size| size == 1) && inner.ty.elements() >= LARGE => {
+            let [predicate, x, y] = [0, 1, 2].map(|at| b.slice(inner.operands[at], starts, strides, shape));
+            Some(b.select(predicate, x, y))
         }
         &OpKind::Concatenate { dim } => {
             // Each piece that the slice meets, with the slice's start and size in it.

@@ -185,3 +185,35 @@ fn products_used_once_are_contracted() {
     assert_eq!(contracted("f32", "subtract(%p, multiply(%b, %a))"), "multiply subtract");
     assert_eq!(contracted("bf16", "add(%p, %c)"), "multiply add");
 }
+
+#[test]
+fn windows_with_one_element_each_repeat_it() {
+    let pooled = |pad: &str, padded: &str, sizes: &str, shape: &str| {
+        format!(
+            "(%x: f32[3,4]) {{
+               %p = pad(%x, 0, {pad}, interior=[1, 2]): [{padded}]
+               yield reduce_window(%p, 0, size=[{sizes}]): [{shape}] with add
+             }}"
+        )
+    };
+    check(&pooled("low=[1, 2]", "7,14", "2, 3", "6,12"), "add broadcast reshape");
+    check(&pooled("low=[0, 4]", "8,13", "2, 3", "7,11"), "add broadcast reshape pad");
+    check(&pooled("low=[2, 2]", "8,14", "3, 3", "6,12"), "pad reduce_window{add}");
+}
+
+#[test]
+fn masks_of_wide_and_narrow_indices_are_one() {
+    let mask = |ty: &str| format!("ge(iota(dim=0): {ty}[9,9], iota(dim=1): {ty}[9,9])");
+    let (wide, narrow) = (mask("i64"), mask("i32"));
+    let after =
+        crate::check_values(&format!("(%x: f32[9,9]) {{ yield select({wide}, select({narrow}, %x, exp(%x)), 0) }}"));
+    assert!(!outline(&after.body).contains("exp"), "{after}");
+}
+
+#[test]
+fn one_element_of_a_large_select_is_selected_alone() {
+    check(
+        "(%p: bool[65536], %x: f32[65536]) { yield slice(select(%p, %x, 2), starts=[7]): [1] }",
+        "slice slice select",
+    );
+}
