@@ -19,7 +19,12 @@ LAST, FIRST = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")
 CONVOLUTIONS = {
     "channels last": ((B, 14, 11, 24), (3, 3, 24, 32), LAST, {}),
     "channels first": ((B, 24, 14, 11), (32, 24, 3, 2), FIRST, {}),
-    "strided, padded on one side": ((B, 20, 18, 24), (3, 3, 24, 32), LAST, {"window_strides": (2, 2), "padding": "SAME"}),
+    "strided, padded on one side": (
+        (B, 20, 18, 24),
+        (3, 3, 24, 32),
+        LAST,
+        {"window_strides": (2, 2), "padding": "SAME"},
+    ),
     "inputs left over": ((B, 24, 24, 24), (3, 2, 24, 32), LAST, {"window_strides": (2, 3), "padding": "VALID"}),
     "padding beyond the filter": ((B, 9, 9, 24), (3, 3, 24, 32), LAST, {"padding": ((4, 4), (0, 5))}),
     "odd layouts, cropped": ((14, B, 24, 12), (2, 32, 3, 24), ("HNCW", "WOHI", "CWNH"), {"padding": ((2, 0), (-1, 3))}),

@@ -93,7 +93,13 @@ def test_what_does_not_fold_is_left_to_kernels(name):
 
 @pytest.mark.parametrize(
     ("dtype", "result"),
-    [("float16", "float16"), ("bfloat16", "bfloat16"), ("float16", "float32"), ("bfloat16", "float32"), ("float64",) * 2],
+    [
+        ("float16", "float16"),
+        ("bfloat16", "bfloat16"),
+        ("float16", "float32"),
+        ("bfloat16", "float32"),
+        ("float64",) * 2,
+    ],
 )
 def test_sums_are_wide_and_rounded_once(dtype, result, x64):
     def function(a, b, c):
@@ -210,7 +216,10 @@ def test_a_gradient_keeps_only_the_argument_of_an_activation():
         return x.sum()
 
     def kept(layers):
-        weights, x = [jax.ShapeDtypeStruct((64, 64), "float32")] * layers, jax.ShapeDtypeStruct((1 << 15, 64), "float32")
+        weights, x = (
+            [jax.ShapeDtypeStruct((64, 64), "float32")] * layers,
+            jax.ShapeDtypeStruct((1 << 15, 64), "float32"),
+        )
         return jax.jit(jax.grad(loss)).lower(weights, x).compile().memory_analysis().temp_size_in_bytes / (4 * x.size)
 
     # A layer keeps its product and its activation, and not the logistic function between them.

@@ -1,8 +1,9 @@
 //! Rewrites of array IR, between the importer and the planner.
 //!
 //! Nearly every pass copies the program through a [`Builder`], which simplifies each op as it is added, and replaces
-//! the few ops that the pass is about. Each pass from `simplify` on leaves the program *tidy*: folded, without repeated or dead ops, and
-//! with no carry that is dead, invariant or a copy of another. Constants stand in the outermost region.
+//! the few ops that the pass is about. Each pass from `simplify` to `contract` leaves the program *tidy*: folded, without
+//! repeated or dead ops, and with no carry that is dead, invariant or a copy of another. Constants stand in the outermost
+//! region.
 //!
 //! Every rewrite keeps NaN, infinities, signed zeros, wrap-around and clamping. None sees through a `Barrier`, and
 //! effects stay in their order.

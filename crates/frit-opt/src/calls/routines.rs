@@ -8,7 +8,7 @@ use frit_types::{
     ArrayType, BinaryOp, Call, DType, Dims, Direction, Library, Problem, Routine, SizedRoutine, TriangularSolve,
     UnaryOp,
 };
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::for_each_region;
@@ -22,15 +22,15 @@ pub(crate) fn call_libraries(program: Program, context: &Context) -> Program {
     if !any_op(&program.body, |op| matches!(op.kind, OpKind::Routine { .. })) {
         return program;
     }
-    let mut in_loops = FxHashSet::default();
+    let mut in_loops = FxHashMap::default();
     for_each_region(&program.body, false, &mut |region, in_loop| {
-        in_loops.extend(region.ops.iter().filter(|_| in_loop).flat_map(|op| op.results.first().copied()));
+        in_loops.extend(region.ops.iter().filter_map(|op| Some((*op.results.first()?, in_loop))));
     });
     rewrite(program, &|rewriter, op| {
         let OpKind::Routine { routine, complex } = op.kind else { return None };
         let (operands, types) = (rewriter.values(&op.operands), rewriter.types(&op.results));
         let (problem, transposed) = pose(routine, complex, &rewriter.b.types(&operands), &types)?;
-        let library = (context.choose_library)(&Problem::Routine(problem.clone()), in_loops.contains(&op.results[0]))?;
+        let library = (context.choose_library)(&Problem::Routine(problem.clone()), *in_loops.get(&op.results[0])?)?;
         let mut caller = Caller { b: &mut rewriter.b, rows: problem.batch.len(), library, problem, transposed };
         let operands: Values = operands.iter().map(|&x| caller.b.convert(x, caller.problem.dtype.part())).collect();
         let results = caller.routine(routine, &operands);
