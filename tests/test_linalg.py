@@ -58,13 +58,14 @@ CASES = [
     pytest.param(Case("auto", "float32", (), 270), marks=pytest.mark.devices("cpu", "gpu")),
 ]
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
-# Frit's own loops over blocks, which the simulator takes too long over. The first has two panels.
-BLOCKED = [
-    pytest.param(case, marks=pytest.mark.devices("cpu", "gpu"))
-    for case in [Case("off", "float32", (), 4100), Case("off", "complex128", (2,), 260)]
-]
-every_size = pytest.mark.parametrize("case", [*CASES, *BLOCKED], ids=str)
 every_path = pytest.mark.parametrize("case", [SMALL, OWN, CALLED], ids=str)
+
+
+def with_blocks(two_panels):
+    """Also Frit's own loops over blocks, which the simulator takes too long over."""
+    blocked = [Case("off", "float32", (), two_panels), Case("off", "complex128", (2,), 260)]
+    blocked = [pytest.param(case, marks=pytest.mark.devices("cpu", "gpu")) for case in blocked]
+    return pytest.mark.parametrize("case", [*CASES, *blocked], ids=str)
 
 
 def adjoint(a):
@@ -95,7 +96,7 @@ def bordered(q):
     return whole
 
 
-@every_size
+@with_blocks(two_panels=2050)
 def test_cholesky(case):
     a = definite(case.matrices())
     lower = case.run(
@@ -118,7 +119,7 @@ def test_lu(case):
         )
 
 
-@every_size
+@with_blocks(two_panels=4100)
 def test_triangular_solves(case):
     """The digits are the flags of the loop below. What a solve must not read is NaN."""
     flags = ["11001", "10101", "11111", "10010", "01100", "00111", "01000"]

@@ -122,8 +122,13 @@ fn lu_of_every_shape() {
 
 #[test]
 fn a_large_factorisation_is_a_few_loops() {
-    let program = run(parse("(%a: f32[2048,2048]) { yield cholesky(%a, lower=true) }"), PASSES);
-    assert_eq!(count(&program, "while"), 8);
+    let loops = |text: &str| count(&run(parse(text), PASSES), "while");
+    // Each of two panels loops over blocks, and each block over its columns.
+    assert_eq!(loops("(%a: f32[2048,2048]) { yield cholesky(%a, lower=true) }"), 4);
+    // A large batch has eight panels, which loop over their columns.
+    assert_eq!(loops("(%a: f32[64,2048,2048]) { yield cholesky(%a, lower=true) }"), 8);
+    // One loop inverts the diagonal blocks, and another goes through them.
+    assert_eq!(loops("(%a: f32[2048,2048]) { yield triangular_solve(%a, %a, left=true, lower=true) }"), 2);
 }
 
 /// A scatter of rows, with a batch dimension.

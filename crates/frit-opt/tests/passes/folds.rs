@@ -198,7 +198,7 @@ fn windows_with_one_element_each_repeat_it() {
     };
     check(&pooled("low=[1, 2]", "7,14", "2, 3", "6,12"), "add broadcast reshape");
     check(&pooled("low=[0, 4]", "8,13", "2, 3", "7,11"), "add broadcast reshape pad");
-    check(&pooled("low=[2, 2]", "8,14", "3, 3", "6,12"), "pad reduce_window{add}");
+    check(&pooled("low=[2, 2]", "8,14", "3, 3", "6,12"), "pad reduce_window");
 }
 
 #[test]
