@@ -25,6 +25,7 @@ mod recompute;
 mod rewrite;
 mod survey;
 mod unroll;
+mod widen;
 
 use frit_ir::Program;
 use frit_types::{Library, Problem};
@@ -88,7 +89,8 @@ pub const PASSES: &[Pass] = &[
     optional("call-products", calls::call_products),
     optional("batch-steps", |program, _| loops::batch_steps(program)),
     optional("hoist", |program, _| hoist::hoist(program)),
-    // After all that folds, because it depends on how often each product is used.
+    optional("widen", |program, _| widen::widen(program)),
+// After all that folds, because it depends on how often each product is used.
     optional("contract", |program, _| contract::contract(program)),
     // These two come last, because the builder would merge the copies and fill the stacks again.
     optional("recompute", |program, _| recompute::recompute(program)),

@@ -2,6 +2,7 @@
 
 mod barriers;
 mod counted;
+mod gather;
 mod judge;
 mod overwrite;
 mod pipeline;
@@ -14,6 +15,7 @@ use frit_kernel::{Kernel, Mem, Space, Tile};
 
 pub use self::barriers::{BOUNDARY, place_barriers};
 pub use self::counted::Counters;
+pub use self::gather::gather_loads;
 pub use self::judge::judge;
 pub use self::overwrite::allow_overwrite;
 pub use self::pipeline::pipeline;

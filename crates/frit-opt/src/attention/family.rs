@@ -253,7 +253,8 @@ impl Lifter<'_, '_> {
     }
 
     fn lift(&mut self, value: Value, axes: Axes) -> Option<Term> {
-        let key @ (value, ref axes) = self.source(value, axes);
+        let key = self.source(value, axes);
+let (value, axes) = (key.0, &key.1);
         if let Some(&term) = self.lifted.get(&key) {
             return Some(term);
         }
