@@ -72,6 +72,7 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
     if !group.has_loop() {
 finish::gather_loads(&mut kernel, target);
 }
+finish::choose_residents(&mut kernel, target);
 kernel.name = name(group);
     finish::place_polls(&mut kernel, &counters, target);
     let params = finish::number_params(&mut kernel).into_iter().map(|old| params[old].clone()).collect();

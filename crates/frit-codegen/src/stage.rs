@@ -21,8 +21,10 @@ use crate::tiling::Sizes;
 const SHORT: usize = 4;
 /// Values of this many elements are worth some repeated work to keep them out of memory.
 const LARGE: usize = 1 << 16;
-/// The most instructions in a light value.
+/// The most instructions in a light value, and in one of so many bytes that no cache would hold it.
 const LIGHT: u32 = 12;
+const LIGHT_IF_HUGE: u32 = 30;
+const HUGE: usize = 64 << 20;
 /// Limits on what one stage inlines, which bound the size of a kernel and the lowering's recursion.
 const MAX_CODE: f64 = 1200.0;
 const MAX_DEPTH: u32 = 300;
@@ -170,7 +172,8 @@ fn light_values(graph: &Graph, ops: &[&Op]) -> FxHashSet<Value> {
             let recipe = recipes.get(operand).copied().unwrap_or((0, graph.types[*operand].bytes()));
             (cost, bytes) = (cost + recipe.0, bytes + recipe.1);
         }
-        if cost <= LIGHT && bytes * 2 <= size {
+        let is_light = if size < HUGE { cost <= LIGHT && bytes * 2 <= size } else { cost <= LIGHT_IF_HUGE && bytes <= size / 5 * 3 };
+if is_light {
             recipes.insert(op.results[0], (cost, bytes));
         }
     }

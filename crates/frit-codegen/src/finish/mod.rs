@@ -9,6 +9,7 @@ mod pipeline;
 mod poll;
 mod prefetch;
 mod prune;
+mod residents;
 mod unroll;
 
 use frit_kernel::{Kernel, Mem, Space, Tile};
@@ -22,6 +23,7 @@ pub use self::pipeline::pipeline;
 pub use self::poll::place_polls;
 pub use self::prefetch::{Distance, prefetch};
 pub use self::prune::prune;
+pub use self::residents::choose_residents;
 
 /// Gives each shared array its offset. Returns those that do not fit in `capacity` bytes, the largest ones.
 /// The `tiles` come first, because they can be nowhere else.

@@ -200,7 +200,8 @@ impl<'p> Group<'p> {
         }
     }
 
-    /// Takes a thread for each instance if that is nearly as fast. Such a thread reads only what it writes, where the spare
+    /// Takes a thread for each instance if that is nearly as fast, since memory is then gone through in order. And such a thread
+/// reads only what it writes, where the spare
     /// lanes of a group read their neighbours' elements, so the kernel can write over its inputs.
     pub fn prefer_threads(&mut self, model: &Model) {
         let alone = model.finest(&self.tally, &self.axes);

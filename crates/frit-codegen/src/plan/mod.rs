@@ -77,7 +77,7 @@ pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, optio
     for node in &mut nodes {
         if let Node::Kernel(group) = node {
             group.finish(&model);
-            if group.inputs.keys().any(|value| graph.donated.contains(value)) {
+            if !target.is_simd() || group.inputs.keys().any(|value| graph.donated.contains(value)) {
                 group.prefer_threads(&model);
             }
             time += group.estimate().time;

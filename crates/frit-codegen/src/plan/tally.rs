@@ -47,6 +47,8 @@ pub struct Access {
     /// Elements between neighbours along each axis, and along the nearest other dimension. 0 is no dependence.
     pub strides: [u8; AXES],
     pub local_stride: u8,
+/// Of an element.
+pub bytes: u8,
     pub flow: Flow,
 }
 
@@ -178,7 +180,7 @@ impl Counter<'_> {
                 self.tally.has_locks |=
                     matches!(stage.op.kind, OpKind::Atomic(_, change) if change.combiner().is_none());
                 self.plain(stage, Labels::default(), runs);
-                self.write(&stage.space, Labels::default(), frit_types::strides(&stage.space), runs);
+                self.write(stage.op.operands[2], &stage.space, Labels::default(), frit_types::strides(&stage.space), runs);
             }
             (OpKind::Case, branches) => {
                 self.transfer(&stage.transfers[0], stage.op.operands[0], runs);
@@ -188,7 +190,7 @@ impl Counter<'_> {
                 let Some(first) = stage.op.results.first() else { return };
                 if let Some(space) = space {
                     self.plain(stage, space, runs);
-                    return self.write(&stage.space, space, stage_strides(stage), runs);
+                    return self.write(*first, &stage.space, space, stage_strides(stage), runs);
                 }
                 let Some(results) = self.labeller.get(stage.mask.unwrap_or(*first)) else { return };
                 self.plain(stage, labels::of_space(graph, stage, results), runs);
@@ -216,11 +218,11 @@ impl Counter<'_> {
             let extent = Extent::of(self.labeller.get(value).unwrap_or_default(), &ty.shape, |_| true);
             self.add(Item::Handover { extent, bytes: ty.dtype.bytes() }, 1.0, 1.0);
         }
-        self.write(&ty.shape, self.labeller.get(value).unwrap_or_default(), frit_types::strides(&ty.shape), 1.0);
+        self.write(value, &ty.shape, self.labeller.get(value).unwrap_or_default(), frit_types::strides(&ty.shape), 1.0);
     }
 
-    fn write(&mut self, space: &[usize], labels: Labels, strides: frit_types::Dims, runs: f64) {
-        self.add(self.access(space, space.len(), labels, &strides, Flow::Out), runs, 1.0);
+    fn write(&mut self, value: Value, space: &[usize], labels: Labels, strides: frit_types::Dims, runs: f64) {
+        self.add(self.access(value, space, space.len(), labels, &strides, Flow::Out), runs, 1.0);
     }
 
     fn add(&mut self, item: Item, runs: f64, each: f64) {
@@ -298,8 +300,7 @@ impl Counter<'_> {
         let points: f64 = (0..space.len()).filter(|&dim| read.strides[dim] > 0).map(|dim| space[dim] as f64).product();
         let bytes = runs * read.times * points * graph.dtype(read.value).bytes() as f64;
         let access = Entry {
-            item: self.access(
-                space,
+            item: self.access(read.value, space,
                 kept,
                 labels,
                 &read.strides,
@@ -312,7 +313,7 @@ impl Counter<'_> {
         self.reads.push((read.value, OuterRead { access, exchange, bytes }));
     }
 
-    fn access(&self, space: &[usize], kept: usize, labels: Labels, strides: &[usize], flow: Flow) -> Item {
+    fn access(&self, value: Value, space: &[usize], kept: usize, labels: Labels, strides: &[usize], flow: Flow) -> Item {
         let near = |dim: usize| strides[dim].min(64) as u8;
         let unlabelled =
             (0..space.len()).filter(|&dim| labels.axis(dim).is_none() && strides[dim] > 0 && space[dim] > 1);
@@ -325,6 +326,7 @@ impl Counter<'_> {
             distinct,
             strides: std::array::from_fn(|axis| labels.dim(axis).map_or(apart, near)),
             local_stride: unlabelled.map(near).min().unwrap_or(0),
+bytes: self.labeller.graph.dtype(value).bytes() as u8,
             flow,
         })
     }

@@ -29,17 +29,17 @@ pub(crate) fn algorithms(program: Program) -> Program {
     })
 }
 
-/// Rewrites the scatters that the planner would run one update at a time.
+/// Rewrites the scatters that the planner would run one update at a time, or that would fill an array for one update.
 pub(crate) fn scatters(program: Program) -> Program {
-    let wanted = |kind: &OpKind| matches!(kind, OpKind::Scatter { unique: false, .. });
+    let wanted = |kind: &OpKind| matches!(kind, OpKind::Scatter { .. });
     expand(program, wanted, &|rewriter, op| {
-        let OpKind::Scatter { indexing, .. } = &op.kind else { return None };
+        let OpKind::Scatter { indexing, unique } = &op.kind else { return None };
         let (operands, lanes) = (rewriter.values(&op.operands), op.results.len());
         let (arrays, indices, updates) = (&operands[..lanes], operands[lanes], &operands[lanes + 1..]);
         let (array, windows) = (rewriter.b.shape(arrays[0]), rewriter.b.shape(updates[0]));
         let access = Access { array, indices, windows, indexing: (**indexing).clone() };
         let combiner = rewriter.region(&op.regions[0]);
-        scatter::scatter(&mut rewriter.b, &access, arrays, updates, &combiner)
+        scatter::scatter(&mut rewriter.b, &access, arrays, updates, &combiner, *unique)
     })
 }
 
