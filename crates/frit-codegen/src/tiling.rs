@@ -28,6 +28,9 @@ const CHUNK_BYTES: usize = 128;
 const SHARED_RATE: f64 = 220.0;
 const FEED_RATE: f64 = 90.0;
 
+/// With fewer multiplications than this in all, TF32 would lose digits and save no time.
+const MIN_TF32: f64 = (1 << 22) as f64;
+
 /// How much faster warp groups are than single warps.
 const GROUP_GAIN: f64 = 1.9;
 
@@ -47,15 +50,17 @@ impl Sizes {
     pub fn of(graph: &Graph, op: &Op) -> Option<Self> {
         let (OpKind::Dot(dot), &[left, _]) = (&op.kind, &op.operands[..]) else { return None };
         let (dtype, result) = (graph.dtype(left), &graph.types[op.results[0]]);
-        let factor = match dtype {
+        let terms: usize = dot.contracting[0].iter().map(|&dim| graph.shape(left)[dim]).product();
+let total = graph.repeats(op.results[0]) * terms as f64 * result.elements() as f64;
+let factor = match dtype {
             _ if !dtype.is_float() || !result.dtype.is_float() => return None,
             DType::F64 => Some(Factor::F64),
             _ if result.dtype == DType::F64 => None,
             DType::F16 => Some(Factor::F16),
             DType::BF16 => Some(Factor::BF16),
-            _ => (dot.precision == Precision::Default).then_some(Factor::TF32),
+            _ => (dot.precision == Precision::Default && total >= MIN_TF32).then_some(Factor::TF32),
         };
-        let terms = dot.contracting[0].iter().map(|&dim| graph.shape(left)[dim]).product();
+        
         Some(Self { batch: 1, rows: 1, columns: 1, terms, dtype, factor }.of_part(graph, op, &result.shape))
     }
 

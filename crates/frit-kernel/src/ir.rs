@@ -94,6 +94,8 @@ named_enum! {
         Exp2Approx = "exp2_approx",
         RcpApprox = "rcp_approx",
         RsqrtApprox = "rsqrt_approx",
+/// An `F32` clamped to 0 and 1, where there are special functions. NaN gives 0.
+Saturate = "saturate",
 /// The nearest [`Factor::TF32`] to an `F32`, where there are matrix units. A tie may go either way.
 RoundTf32 = "round_tf32",
     }

@@ -262,7 +262,7 @@ impl Verifier<'_> {
                     Not => !ty.is_float(),
                     Popcount | Clz => is_integer(ty),
                     Abs | Sqrt | Floor | Ceil | Trunc | RoundEven => ty.is_float(),
-                    Exp2Approx | RcpApprox | RsqrtApprox => ty == Ty::F32 && self.target.special_functions,
+                    Exp2Approx | RcpApprox | RsqrtApprox | Saturate => ty == Ty::F32 && self.target.special_functions,
                     RoundTf32 => ty == Ty::F32 && self.target.matrix_units.is_some(),
                 }
             }

@@ -85,7 +85,7 @@ pub fn compute(expr: Expr, from: Ty, ty: Ty) -> Option<Compute> {
     Some(match expr {
         Expr::Const(_) | Expr::Thread | Expr::Block | Expr::Get(_) => return None,
         Expr::Unary(op, _) => specialise!(TY: Ty = ty => specialise!(
-            OP: Unary[Neg Not Popcount Clz Abs Sqrt Floor Ceil Trunc RoundEven Exp2Approx RcpApprox RsqrtApprox RoundTf32] = op
+            OP: Unary[Neg Not Popcount Clz Abs Sqrt Floor Ceil Trunc RoundEven Exp2Approx RcpApprox RsqrtApprox Saturate RoundTf32] = op
             => lanewise!(|a, _, _| eval::unary(OP, TY, a))
         )),
         Expr::Binary(op, ..) => specialise!(TY: Ty = ty => specialise!(

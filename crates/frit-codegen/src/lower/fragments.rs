@@ -1,7 +1,7 @@
 //! Adds the product of one chunk to a thread's sums: by warp groups, by warps, or by the thread itself.
 //!
-//! Warp `w` of `n` along the rows has the rows `8 (n s + w) + row` for each *step* `s`, two steps to a fragment. The columns
-//! are dealt likewise, one step to a fragment.
+//! Fragments are dealt round the warps along each side. A *step* is 8 of a warp's rows or columns, so a fragment has two steps
+//! of rows and one of columns.
 
 use frit_kernel::{Factor, Operand, Reg, Regs, Tile, Unary, element};
 use rustc_hash::FxHashMap;
@@ -90,7 +90,8 @@ impl<'p> Lowering<'_, 'p> {
     /// The first of the 8 rows or columns that this thread's warp has in a step.
     fn first_line(&mut self, tiling: &Tiling, side: usize, step: Index) -> Index {
         let warp = self.digit(self.lane, self.target.warp as usize * [1, tiling.warps[0]][side], tiling.warps[side]);
-        self.indices.dot(&[step, warp], &[8 * tiling.warps[side], 8])
+        let (fragment, half) = self.indices.div_mod(step, FRAGMENT[side] / 8);
+self.indices.dot(&[fragment, warp, half], &[FRAGMENT[side] * tiling.warps[side], FRAGMENT[side], 8])
     }
 
     /// A factor's registers for the terms from `first` on, and for two steps: one fragment on the left, two on the right.

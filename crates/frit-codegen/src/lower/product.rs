@@ -66,7 +66,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         self.shapes.fragments.iter().find_map(|&([rows, columns], warps)| {
             let end = (1..=shape.len()).find(|&end| count(&shape[..end]) == rows)?;
             match count(&shape[end..]) {
-                1 => Some(Spread::along(shape, 0..shape.len(), 8 * warps[0], 4, 1)),
+                1 => Some(Spread::rows(shape, warps[0])),
                 rest => (rest == columns).then(|| Spread::fragments(shape, 0..end, warps)),
             }
         })

@@ -13,7 +13,7 @@ use super::product::Product;
 use crate::access;
 use crate::graph::is_view;
 use crate::index::{Coords, Index};
-use crate::tiling::FRAGMENT;
+
 
 /// The bytes that move at a time.
 const UNIT: usize = 16;
@@ -45,7 +45,7 @@ struct Contents {
     staged: Staged,
     /// Of all that this thread staged.
     origins: Vec<Origin>,
-places: Vec<[Index; 2]>,
+
 /// Visible as long as the contents are sure to be there.
     marker: Reg,
     /// Whether a loop counts on them.
@@ -82,10 +82,10 @@ impl<'p> Lowering<'_, 'p> {
             let form = self.form(product, side, first);
             let units = self.units(product, side, first, form);
             let origins: Vec<Origin> = units.iter().flat_map(|unit| unit.origins.iter().cloned()).collect();
-            let places: Vec<[Index; 2]> = units.iter().map(|unit| [unit.line, unit.start]).collect();
+            
 let same = |held: &&mut Contents| {
                 let alike = Form { transposed: form.transposed, pitch: form.pitch, ..held.staged.form } == form;
-                alike && self.b.is_visible(held.marker) && held.origins == origins && held.places == places
+                alike && self.b.is_visible(held.marker) && held.origins == origins 
             };
             if let Some(held) = self.tiles.contents.iter_mut().find(same) {
                 held.is_kept |= is_kept || self.loop_depth > 0;
@@ -98,7 +98,7 @@ let same = |held: &&mut Contents| {
             let tile = Staged { mem: self.room_for(form, &staged), form };
             units.iter().for_each(|unit| has_copies |= self.stage_unit(tile, unit));
             let marker = self.b.marker();
-            self.tiles.contents.push(Contents { staged: tile, origins, places, marker, is_kept });
+            self.tiles.contents.push(Contents { staged: tile, origins, marker, is_kept });
             staged.push(tile);
         }
         if has_copies {
@@ -170,25 +170,9 @@ let origin = |k: i64| {
     let term = self.indices.add(first, term);
     self.origin(product, side, place, term)
 };
-let origins = (0..run as i64).map(origin).collect();
-match form.transposed {
-    true => Unit { origins, line, start: self.place_of(product, side, start), exists },
-    false => Unit { origins, line: self.place_of(product, side, line), start, exists },
-}
-
-        };
+Unit { origins: (0..run as i64).map(origin).collect(), line, start, exists }
+};
         (0..count.div_ceil(threads)).map(unit).collect()
-    }
-
-    /// The place in a tile of a row or column. A warp group gives 16 rows of a tile to each warp, and a spread gives it 8
-    /// and then 8 more.
-    fn place_of(&mut self, product: &Product, side: usize, place: Index) -> Index {
-        if side == 1 || product.tiling.group == 1 {
-            return place;
-        }
-        let warps = product.tiling.warps[0];
-        let digits = self.indices.unflatten(place, &[product.tiling.fragments()[0], 2, warps, 8]);
-        self.indices.dot(&digits, &[FRAGMENT[0] * warps, 8, FRAGMENT[0], 1])
     }
 
     fn origin(&mut self, product: &Product<'p>, side: usize, line: Index, term: Index) -> Origin {

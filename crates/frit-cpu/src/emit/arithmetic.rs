@@ -24,7 +24,7 @@ impl Clif<'_> {
             Unary::Ceil => self.ins().ceil(a),
             Unary::Trunc => self.ins().trunc(a),
             Unary::RoundEven => self.ins().nearest(a),
-            Unary::Exp2Approx | Unary::RcpApprox | Unary::RsqrtApprox | Unary::RoundTf32 => {
+            Unary::Exp2Approx | Unary::RcpApprox | Unary::RsqrtApprox | Unary::Saturate | Unary::RoundTf32 => {
                 unreachable!("the CPU's target has no special functions")
             }
         }

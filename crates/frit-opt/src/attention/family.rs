@@ -1,5 +1,7 @@
 //! Finds the families of scores in a region.
 
+use std::ops::RangeInclusive;
+
 use frit_ir::{DotDims, Op, OpKind, Precision, Region, Value};
 use frit_types::{ArrayType, BinaryOp, Loc, UnaryOp};
 use rustc_hash::FxHashMap;
@@ -9,8 +11,8 @@ use super::terms::{self, Axes, Axis, FEATURE, Form, Term, Terms};
 use crate::fold::is_pointwise;
 use crate::survey::{Survey, Types, is_rearrangement, simple_combiner};
 
-/// The longest feature that a thread's registers can take, and the shortest rows and columns that are worth tiles.
-const MAX_FEATURE: usize = 256;
+/// The features that are worth matrix units and fit a thread's registers, and the shortest rows and columns that are worth tiles.
+const FEATURES: RangeInclusive<usize> = 8..=256;
 const MIN_SIDE: usize = 48;
 
 /// Which sinks a value depends on is a set of this many bits.
@@ -50,7 +52,7 @@ pub fn is_source(types: &Types, op: &Op, least: usize) -> bool {
     let OpKind::Dot(dims) = &op.kind else { return false };
     let (left, result) = (&types[op.operands[0]], &types[op.results[0]]);
     let feature: usize = dims.contracting[0].iter().map(|&dim| left.shape[dim]).product();
-    left.dtype.is_float() && result.dtype.is_float() && result.elements() >= least && feature <= MAX_FEATURE
+    left.dtype.is_float() && result.dtype.is_float() && result.elements() >= least && FEATURES.contains(&feature)
 }
 
 pub fn find(survey: &Survey, region: &Region, least: usize) -> Vec<Family> {
@@ -137,7 +139,7 @@ fn after(op: &Op, axes: &Axes, shape: &[usize]) -> Option<Axes> {
 fn feature(sizes: impl Iterator<Item = usize> + Clone) -> Option<Axes> {
     let axes =
         sizes.clone().map(|size| if size == 1 { smallvec![] } else { smallvec![Axis { number: FEATURE, size }] });
-    (sizes.clone().filter(|&size| size > 1).count() == 1 && sizes.max() <= Some(MAX_FEATURE)).then(|| axes.collect())
+    (sizes.clone().filter(|&size| size > 1).count() == 1 && sizes.max() <= Some(*FEATURES.end())).then(|| axes.collect())
 }
 
 /// The axes of a factor, from those of its dimensions in the order of the batch, the free ones and the contracted ones.
