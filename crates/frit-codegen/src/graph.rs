@@ -25,8 +25,8 @@ pub struct Graph<'p> {
     /// For each version of a reference: the result of the `Grid` that it becomes.
     references: FxHashMap<Value, Value>,
     uses: SecondaryMap<Value, u32>,
-/// For the result of each product: about how often it is computed. Without limit inside a `Grid`.
-repeats: FxHashMap<Value, f64>,
+    /// For the result of each product: about how often it is computed. Without limit inside a `Grid`.
+    repeats: FxHashMap<Value, f64>,
 }
 
 impl<'p> Graph<'p> {
@@ -49,26 +49,27 @@ impl<'p> Graph<'p> {
         program.body.results.iter().for_each(|&value| uses[value] += 1);
         let (donated, types) = (FxHashSet::default(), &program.types);
         let repeats = FxHashMap::default();
-let mut graph = Self { donated, types, splits, tests, has_tiles: false, definitions, nested, references, uses, repeats };
-graph.count_repeats(&program.body.ops, 1.0);
-graph
-}
-
-fn count_repeats(&mut self, ops: &[Op], times: f64) {
-    for op in ops {
-        let inside = match op.kind {
-            OpKind::While => self.trips(op).max(1.0),
-            OpKind::Grid { .. } => f64::INFINITY,
-            _ => 1.0,
-        };
-        self.repeats.extend(matches!(op.kind, OpKind::Dot(_)).then(|| (op.results[0], times)));
-        op.regions.iter().for_each(|region| self.count_repeats(&region.ops, times * inside));
+        let mut graph =
+            Self { donated, types, splits, tests, has_tiles: false, definitions, nested, references, uses, repeats };
+        graph.count_repeats(&program.body.ops, 1.0);
+        graph
     }
-}
 
-pub fn repeats(&self, product: Value) -> f64 {
-    self.repeats.get(&product).copied().unwrap_or(1.0)
-}
+    fn count_repeats(&mut self, ops: &[Op], times: f64) {
+        for op in ops {
+            let inside = match op.kind {
+                OpKind::While => self.trips(op).max(1.0),
+                OpKind::Grid { .. } => f64::INFINITY,
+                _ => 1.0,
+            };
+            self.repeats.extend(matches!(op.kind, OpKind::Dot(_)).then(|| (op.results[0], times)));
+            op.regions.iter().for_each(|region| self.count_repeats(&region.ops, times * inside));
+        }
+    }
+
+    pub fn repeats(&self, product: Value) -> f64 {
+        self.repeats.get(&product).copied().unwrap_or(1.0)
+    }
 
     /// The value whose buffer a reference lives in. `None` for any other array.
     pub fn reference(&self, value: Value) -> Option<Value> {

@@ -70,10 +70,10 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
     let (time, layout, draft) = best.expect("a group has a layout");
     let Draft { mut kernel, params, counters, origins, .. } = draft.prefetched(layout, target, Distance::Enough);
     if !group.has_loop() {
-finish::gather_loads(&mut kernel, target);
-}
-finish::choose_residents(&mut kernel, target);
-kernel.name = name(group);
+        finish::gather_loads(&mut kernel, target);
+    }
+    finish::choose_residents(&mut kernel, target);
+    kernel.name = name(group);
     finish::place_polls(&mut kernel, &counters, target);
     let params = finish::number_params(&mut kernel).into_iter().map(|old| params[old].clone()).collect();
     let scope = layout.scope(target);

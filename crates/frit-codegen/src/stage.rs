@@ -172,8 +172,12 @@ fn light_values(graph: &Graph, ops: &[&Op]) -> FxHashSet<Value> {
             let recipe = recipes.get(operand).copied().unwrap_or((0, graph.types[*operand].bytes()));
             (cost, bytes) = (cost + recipe.0, bytes + recipe.1);
         }
-        let is_light = if size < HUGE { cost <= LIGHT && bytes * 2 <= size } else { cost <= LIGHT_IF_HUGE && bytes <= size / 5 * 3 };
-if is_light {
+        let is_light = if size < HUGE {
+            cost <= LIGHT && bytes * 2 <= size
+        } else {
+            cost <= LIGHT_IF_HUGE && bytes <= size / 5 * 3
+        };
+        if is_light {
             recipes.insert(op.results[0], (cost, bytes));
         }
     }

@@ -51,8 +51,8 @@ impl Sizes {
         let (OpKind::Dot(dot), &[left, _]) = (&op.kind, &op.operands[..]) else { return None };
         let (dtype, result) = (graph.dtype(left), &graph.types[op.results[0]]);
         let terms: usize = dot.contracting[0].iter().map(|&dim| graph.shape(left)[dim]).product();
-let total = graph.repeats(op.results[0]) * terms as f64 * result.elements() as f64;
-let factor = match dtype {
+        let total = graph.repeats(op.results[0]) * terms as f64 * result.elements() as f64;
+        let factor = match dtype {
             _ if !dtype.is_float() || !result.dtype.is_float() => return None,
             DType::F64 => Some(Factor::F64),
             _ if result.dtype == DType::F64 => None,
@@ -60,7 +60,7 @@ let factor = match dtype {
             DType::BF16 => Some(Factor::BF16),
             _ => (dot.precision == Precision::Default && total >= MIN_TF32).then_some(Factor::TF32),
         };
-        
+
         Some(Self { batch: 1, rows: 1, columns: 1, terms, dtype, factor }.of_part(graph, op, &result.shape))
     }
 

@@ -50,7 +50,7 @@ pub fn unary(op: Unary, ty: Ty, a: u64) -> u64 {
         Unary::RcpApprox => approximate(f64::recip),
         Unary::RsqrtApprox => approximate(|x| x.sqrt().recip()),
         Unary::Saturate => exact(|x| if x > 0.0 { x.min(1.0) } else { 0.0 }),
-Unary::RoundTf32 if float(ty, a).is_nan() => 0x7fff_e000,
+        Unary::RoundTf32 if float(ty, a).is_nan() => 0x7fff_e000,
         Unary::RoundTf32 => truncate(ty, a + 0x1000) & !0x1fff,
     }
 }

@@ -90,7 +90,7 @@ pub const PASSES: &[Pass] = &[
     optional("batch-steps", |program, _| loops::batch_steps(program)),
     optional("hoist", |program, _| hoist::hoist(program)),
     optional("widen", |program, _| widen::widen(program)),
-// After all that folds, because it depends on how often each product is used.
+    // After all that folds, because it depends on how often each product is used.
     optional("contract", |program, _| contract::contract(program)),
     // These two come last, because the builder would merge the copies and fill the stacks again.
     optional("recompute", |program, _| recompute::recompute(program)),

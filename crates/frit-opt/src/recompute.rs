@@ -2,7 +2,8 @@
 //!
 //! Calls cut a region into *stretches*, and no kernel belongs to two. So whatever one stretch uses of an earlier one is
 //! stored and loaded. A gradient uses an activation's argument and several values on the way from that to the
-//! activation. The stretch gets its own copy of each such value that it can compute from what it loads anyway.
+//! activation. The stretch gets its own copy of each such value that it can compute from what it loads anyway,
+//! or from the argument.
 //!
 //! This runs after the last use of the builder, which would merge the copies with their originals.
 
@@ -80,11 +81,16 @@ impl<'a> Stretch<'a> {
         if self.types[value].bytes() < MIN_BYTES || self.recipe(value).is_none() {
             return false;
         }
+        // One result of a call may be loaded in its place, since that has been stored anyway.
+        let (bytes, mut instead) = (self.types[value].bytes(), None);
+        let may_replace =
+            |value: Value| self.earlier.get(&value).is_some_and(|op| is_call(op)) && self.types[value].bytes() <= bytes;
         let (mut pending, mut seen) = (vec![value], FxHashSet::default());
         while let Some(value) = pending.pop() {
             match self.recipe(value) {
                 Some(op) if seen.insert(value) => pending.extend(&op.operands),
-                None if !self.loaded.contains(&value) && !self.is_small(value) => return false,
+                None if self.loaded.contains(&value) || self.is_small(value) => {}
+                None if !may_replace(value) || *instead.get_or_insert(value) != value => return false,
                 _ => {}
             }
             if seen.len() > MAX_OPS {

@@ -33,7 +33,10 @@ pub(crate) fn widen(program: Program) -> Program {
 fn is_arithmetic(survey: &Survey, op: &Op) -> bool {
     use {BinaryOp::*, UnaryOp::*};
     let rounds = matches!(op.kind, OpKind::Binary(Add | Subtract | Multiply | Divide))
-        || matches!(op.kind, OpKind::Unary(Negate | Sqrt | Rsqrt | Exp | Exp2 | Expm1 | Log | Log1p | Sin | Cos | Tanh | Erf));
+        || matches!(
+            op.kind,
+            OpKind::Unary(Negate | Sqrt | Rsqrt | Exp | Exp2 | Expm1 | Log | Log1p | Sin | Cos | Tanh | Erf)
+        );
     rounds && matches!(survey.types[op.results[0]].dtype, DType::F16 | DType::BF16)
 }
 

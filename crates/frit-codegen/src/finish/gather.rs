@@ -30,10 +30,15 @@ fn list(kernel: &Kernel, stmts: &mut Vec<Stmt>) {
     for mut stmt in std::mem::take(stmts) {
         stmt.children_mut().for_each(|inner| list(kernel, inner));
         let loaded = match &stmt {
-            Stmt::Load(regs, address) if matches!(kernel.mems[address.mem].space, Space::Global { writable: false, .. }) => regs.len(),
+            Stmt::Load(regs, address)
+                if matches!(kernel.mems[address.mem].space, Space::Global { writable: false, .. }) =>
+            {
+                regs.len()
+            }
             _ => 0,
         };
-        let is_arithmetic = matches!(&stmt, Stmt::Let(to, expr) if !kernel.regs[*to].is_float() && !matches!(expr, Expr::Get(_)));
+        let is_arithmetic =
+            matches!(&stmt, Stmt::Let(to, expr) if !kernel.regs[*to].is_float() && !matches!(expr, Expr::Get(_)));
         if values + loaded > MAX_VALUES || matches!(stmt, Stmt::Loop { .. } | Stmt::Barrier(_) | Stmt::Multiply(_)) {
             stmts.append(&mut held);
             (values, later) = (0, FxHashSet::default());

@@ -18,9 +18,11 @@ pub fn choose_residents(kernel: &mut Kernel, target: &Target) {
         _ => {}
     });
     let Some(registers) = loops.into_iter().map(|body| pressure(kernel, body, &constants)).max() else { return };
-    let by_registers = (target.processor_registers / kernel.block_threads) as usize / (registers + SPARE).next_multiple_of(8);
+    let by_registers =
+        (target.processor_registers / kernel.block_threads) as usize / (registers + SPARE).next_multiple_of(8);
     let by_shared = target.shared_bytes / (kernel.shared_bytes() + 1024);
-    kernel.residents = by_registers.min(by_shared).min(MOST).min(kernel.blocks.div_ceil(target.processors) as usize) as u32;
+    kernel.residents =
+        by_registers.min(by_shared).min(MOST).min(kernel.blocks.div_ceil(target.processors) as usize) as u32;
 }
 
 /// The most words that are live at once in a loop's body.
@@ -31,12 +33,17 @@ fn pressure(kernel: &Kernel, body: &[Stmt], constants: &FxHashSet<Reg>) -> usize
         stmts.push(stmt);
     });
     let words = |reg: &Reg| kernel.regs[*reg].bits() as usize / 32;
-    let mut live: FxHashSet<Reg> = stmts.iter().flat_map(|stmt| stmt.uses()).filter(|reg| !inside.contains(reg) && !constants.contains(reg)).collect();
+    let mut live: FxHashSet<Reg> = stmts
+        .iter()
+        .flat_map(|stmt| stmt.uses())
+        .filter(|reg| !inside.contains(reg) && !constants.contains(reg))
+        .collect();
     // A carry is counted through the registers that are read from it at the start and written to it at the end.
     let (mut now, mut most) = (live.iter().map(words).sum::<usize>(), 0);
     for stmt in stmts.into_iter().rev() {
         now -= stmt.defines().iter().filter(|reg| live.remove(reg)).map(words).sum::<usize>();
-        now += stmt.uses().iter().filter(|&&reg| !constants.contains(&reg) && live.insert(reg)).map(words).sum::<usize>();
+        now +=
+            stmt.uses().iter().filter(|&&reg| !constants.contains(&reg) && live.insert(reg)).map(words).sum::<usize>();
         most = most.max(now);
     }
     most

@@ -91,7 +91,7 @@ impl<'p> Lowering<'_, 'p> {
     fn first_line(&mut self, tiling: &Tiling, side: usize, step: Index) -> Index {
         let warp = self.digit(self.lane, self.target.warp as usize * [1, tiling.warps[0]][side], tiling.warps[side]);
         let (fragment, half) = self.indices.div_mod(step, FRAGMENT[side] / 8);
-self.indices.dot(&[fragment, warp, half], &[FRAGMENT[side] * tiling.warps[side], FRAGMENT[side], 8])
+        self.indices.dot(&[fragment, warp, half], &[FRAGMENT[side] * tiling.warps[side], FRAGMENT[side], 8])
     }
 
     /// A factor's registers for the terms from `first` on, and for two steps: one fragment on the left, two on the right.

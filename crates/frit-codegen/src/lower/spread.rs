@@ -25,8 +25,8 @@ pub struct Spread {
     pub run: usize,
     /// For fragments, the warps that share a row. Otherwise 0.
     pub across: usize,
-/// Whether a warp has 16 neighbouring units in two steps, as it has the rows of a fragment.
-pub in_sixteens: bool,
+    /// Whether a warp has 16 neighbouring units in two steps, as it has the rows of a fragment.
+    pub in_sixteens: bool,
 }
 
 /// One unit of a thread.
@@ -63,20 +63,17 @@ impl Spread {
     /// The rows and columns must be whole fragments for all the warps.
     pub fn fragments(shape: &[usize], rows: Range<usize>, [down, across]: [usize; 2]) -> Self {
         Self { shape: shape.into(), dims: rows, lanes: 8 * down, stride: 4, run: 2, across, in_sixteens: true }
-}
+    }
 
-/// Of an array that has one element for each row of some fragments.
-pub fn rows(shape: &[usize], down: usize) -> Self {
-Self { run: 1, across: 0, ..Self::fragments(shape, 0..shape.len(), [down, 1]) }
-}
+    /// Of an array that has one element for each row of some fragments.
+    pub fn rows(shape: &[usize], down: usize) -> Self {
+        Self { run: 1, across: 0, ..Self::fragments(shape, 0..shape.len(), [down, 1]) }
+    }
 
     /// Of fragments that no two warps share a row of: the spreads of the rows, and of the columns.
     pub fn factors(&self) -> (Self, Self) {
         let (rows, columns) = self.shape.split_at(self.dims.end);
-        (
-            Self::rows(rows, self.lanes / 8),
-            Self::along(columns, 0..columns.len(), self.stride, 1, self.run),
-        )
+        (Self::rows(rows, self.lanes / 8), Self::along(columns, 0..columns.len(), self.stride, 1, self.run))
     }
 
     pub fn units(&self) -> usize {
@@ -145,11 +142,11 @@ impl Lowering<'_, '_> {
         let digits = self.indices.unflatten(n, &spread.radices());
         let lane = self.digit(self.lane, *stride, *lanes);
         let unit = if *in_sixteens {
-    let ((fragment, half), (warp, row)) = (self.indices.div_mod(digits[1], 2), self.indices.div_mod(lane, 8));
-    self.indices.dot(&[fragment, warp, half, row], &[2 * lanes, 16, 8, 1])
-} else {
-    self.indices.combine([(digits[1], *lanes as i64), (lane, 1)])
-};
+            let ((fragment, half), (warp, row)) = (self.indices.div_mod(digits[1], 2), self.indices.div_mod(lane, 8));
+            self.indices.dot(&[fragment, warp, half, row], &[2 * lanes, 16, 8, 1])
+        } else {
+            self.indices.combine([(digits[1], *lanes as i64), (lane, 1)])
+        };
         if *across > 0 {
             let (place, warp) = (self.digit(self.lane, 1, *stride), self.digit(self.lane, lanes * stride, *across));
             let column = self.indices.combine([(digits[2], 8 * *across as i64), (warp, 8), (place, 2)]);

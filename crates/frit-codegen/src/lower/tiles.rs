@@ -14,7 +14,6 @@ use crate::access;
 use crate::graph::is_view;
 use crate::index::{Coords, Index};
 
-
 /// The bytes that move at a time.
 const UNIT: usize = 16;
 
@@ -46,7 +45,7 @@ struct Contents {
     /// Of all that this thread staged.
     origins: Vec<Origin>,
 
-/// Visible as long as the contents are sure to be there.
+    /// Visible as long as the contents are sure to be there.
     marker: Reg,
     /// Whether a loop counts on them.
     is_kept: bool,
@@ -82,10 +81,10 @@ impl<'p> Lowering<'_, 'p> {
             let form = self.form(product, side, first);
             let units = self.units(product, side, first, form);
             let origins: Vec<Origin> = units.iter().flat_map(|unit| unit.origins.iter().cloned()).collect();
-            
-let same = |held: &&mut Contents| {
+
+            let same = |held: &&mut Contents| {
                 let alike = Form { transposed: form.transposed, pitch: form.pitch, ..held.staged.form } == form;
-                alike && self.b.is_visible(held.marker) && held.origins == origins 
+                alike && self.b.is_visible(held.marker) && held.origins == origins
             };
             if let Some(held) = self.tiles.contents.iter_mut().find(same) {
                 held.is_kept |= is_kept || self.loop_depth > 0;
@@ -164,14 +163,14 @@ let same = |held: &&mut Contents| {
             let number = self.lane.plus((n * threads) as i64);
             let (exists, number) = (self.below(number, count), self.indices.clamp(number, 0, count as i64 - 1));
             let (line, start) = self.indices.div_mod(number, form.length / run);
-let start = self.indices.scale(start, run);
-let origin = |k: i64| {
-    let (place, term) = if form.transposed { (start.plus(k), line) } else { (line, start.plus(k)) };
-    let term = self.indices.add(first, term);
-    self.origin(product, side, place, term)
-};
-Unit { origins: (0..run as i64).map(origin).collect(), line, start, exists }
-};
+            let start = self.indices.scale(start, run);
+            let origin = |k: i64| {
+                let (place, term) = if form.transposed { (start.plus(k), line) } else { (line, start.plus(k)) };
+                let term = self.indices.add(first, term);
+                self.origin(product, side, place, term)
+            };
+            Unit { origins: (0..run as i64).map(origin).collect(), line, start, exists }
+        };
         (0..count.div_ceil(threads)).map(unit).collect()
     }
 

@@ -303,10 +303,11 @@ impl Model<'_> {
                         scattered += issue;
                     }
                     // A program that cannot hold what it reads loads it afresh for each use, by when it has left the caches.
-if tally.has_programs && access.flow == Flow::In && requests > (MAX_SLOTS / 8) as f64 {
-    traffic += (entry.runs - 1.0).max(0.0) * (usize::from(access.bytes) * layout.count(access.distinct) * instances) as f64;
-}
-if access.flow != Flow::Out {
+                    if tally.has_programs && access.flow == Flow::In && requests > (MAX_SLOTS / 8) as f64 {
+                        traffic += (entry.runs - 1.0).max(0.0)
+                            * (usize::from(access.bytes) * layout.count(access.distinct) * instances) as f64;
+                    }
+                    if access.flow != Flow::Out {
                         // Eight loads are in flight at once, and a loop's are cached or started a trip ahead.
                         waiting += (entry.runs * requests / 8.0).max(0.25) * costs.load
                             / if entry.runs > 8.0 { 4.0 } else { 1.0 };
@@ -355,19 +356,31 @@ if access.flow != Flow::Out {
         let nearest = tiled.chain([access.local_stride]).filter(|&stride| stride > 0).min().map_or(0, usize::from);
         let wide = !self.target.is_simd() && nearest == 1 && distinct.is_multiple_of(4 * layout.group);
         let is_narrow = access.bytes < 4 && !self.target.is_simd();
-let run = if !wide { 1 } else if is_narrow && distinct.is_multiple_of(8 * layout.group) { 8 } else { 4 };
+        let run = if !wide {
+            1
+        } else if is_narrow && distinct.is_multiple_of(8 * layout.group) {
+            8
+        } else {
+            4
+        };
 
         // The lanes of a warp run first over a group, then over the axes from the last.
         let warp = self.target.warp as usize;
-let line = if is_narrow { 2 * warp } else { warp };
-let split =
+        let line = if is_narrow { 2 * warp } else { warp };
+        let split =
             (0..axes.len()).rev().map(|a| (axes[a] / layout.tile[a], usize::from(access.strides[a]) * layout.tile[a]));
         let (mut lanes, mut rows, mut span) = (warp, 1, run);
-// A group's lanes are neighbours only as far as its tile is wide.
-let narrow = (0..axes.len().min(AXES)).filter(|&axis| access.strides[axis] == 1 && (2..axes[axis]).contains(&layout.tile[axis]));
-let beside = narrow.map(|axis| layout.tile[axis].div_ceil(run)).min().filter(|_| !self.target.is_simd()).unwrap_or(layout.group).min(layout.group);
-let own = [(beside, nearest * run), (layout.group / beside, line)];
-for (count, stride) in own.into_iter().chain(split) {
+        // A group's lanes are neighbours only as far as its tile is wide.
+        let narrow = (0..axes.len().min(AXES))
+            .filter(|&axis| access.strides[axis] == 1 && (2..axes[axis]).contains(&layout.tile[axis]));
+        let beside = narrow
+            .map(|axis| layout.tile[axis].div_ceil(run))
+            .min()
+            .filter(|_| !self.target.is_simd())
+            .unwrap_or(layout.group)
+            .min(layout.group);
+        let own = [(beside, nearest * run), (layout.group / beside, line)];
+        for (count, stride) in own.into_iter().chain(split) {
             let taken = count.min(lanes);
             lanes = lanes.div_ceil(taken);
             if stride < line { span += (taken - 1) * stride } else { rows *= taken }

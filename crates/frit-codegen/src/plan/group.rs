@@ -201,7 +201,7 @@ impl<'p> Group<'p> {
     }
 
     /// Takes a thread for each instance if that is nearly as fast, since memory is then gone through in order. And such a thread
-/// reads only what it writes, where the spare
+    /// reads only what it writes, where the spare
     /// lanes of a group read their neighbours' elements, so the kernel can write over its inputs.
     pub fn prefer_threads(&mut self, model: &Model) {
         let alone = model.finest(&self.tally, &self.axes);
@@ -219,7 +219,9 @@ impl<'p> Group<'p> {
             )
         };
         let has_order = self.has_programs() || self.members.iter().any(|member| is_ordered(&member.stage.op.kind));
-        if !has_order && model.forced_group.is_none() && alone.1.time < 1.25 * self.estimate().time {
+        let fits =
+            i32::try_from(alone.0.instances(&self.axes) / alone.0.block_threads(&self.axes, model.target)).is_ok();
+        if !has_order && fits && model.forced_group.is_none() && alone.1.time < 1.25 * self.estimate().time {
             self.layouts = vec![alone];
         }
     }

@@ -47,8 +47,8 @@ pub struct Access {
     /// Elements between neighbours along each axis, and along the nearest other dimension. 0 is no dependence.
     pub strides: [u8; AXES],
     pub local_stride: u8,
-/// Of an element.
-pub bytes: u8,
+    /// Of an element.
+    pub bytes: u8,
     pub flow: Flow,
 }
 
@@ -180,7 +180,13 @@ impl Counter<'_> {
                 self.tally.has_locks |=
                     matches!(stage.op.kind, OpKind::Atomic(_, change) if change.combiner().is_none());
                 self.plain(stage, Labels::default(), runs);
-                self.write(stage.op.operands[2], &stage.space, Labels::default(), frit_types::strides(&stage.space), runs);
+                self.write(
+                    stage.op.operands[2],
+                    &stage.space,
+                    Labels::default(),
+                    frit_types::strides(&stage.space),
+                    runs,
+                );
             }
             (OpKind::Case, branches) => {
                 self.transfer(&stage.transfers[0], stage.op.operands[0], runs);
@@ -300,7 +306,9 @@ impl Counter<'_> {
         let points: f64 = (0..space.len()).filter(|&dim| read.strides[dim] > 0).map(|dim| space[dim] as f64).product();
         let bytes = runs * read.times * points * graph.dtype(read.value).bytes() as f64;
         let access = Entry {
-            item: self.access(read.value, space,
+            item: self.access(
+                read.value,
+                space,
                 kept,
                 labels,
                 &read.strides,
@@ -313,7 +321,15 @@ impl Counter<'_> {
         self.reads.push((read.value, OuterRead { access, exchange, bytes }));
     }
 
-    fn access(&self, value: Value, space: &[usize], kept: usize, labels: Labels, strides: &[usize], flow: Flow) -> Item {
+    fn access(
+        &self,
+        value: Value,
+        space: &[usize],
+        kept: usize,
+        labels: Labels,
+        strides: &[usize],
+        flow: Flow,
+    ) -> Item {
         let near = |dim: usize| strides[dim].min(64) as u8;
         let unlabelled =
             (0..space.len()).filter(|&dim| labels.axis(dim).is_none() && strides[dim] > 0 && space[dim] > 1);
@@ -326,7 +342,7 @@ impl Counter<'_> {
             distinct,
             strides: std::array::from_fn(|axis| labels.dim(axis).map_or(apart, near)),
             local_stride: unlabelled.map(near).min().unwrap_or(0),
-bytes: self.labeller.graph.dtype(value).bytes() as u8,
+            bytes: self.labeller.graph.dtype(value).bytes() as u8,
             flow,
         })
     }

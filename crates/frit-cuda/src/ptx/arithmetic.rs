@@ -56,7 +56,7 @@ impl Printer<'_> {
                 return emit!(self, "cvt.{}.tf32.f32 {to}, {a}", if self.sm >= HOPPER { "rn" } else { "rna" });
             }
             Unary::Saturate => return emit!(self, "cvt.sat.f32.f32 {to}, {a}"),
-Unary::Floor => return emit!(self, "cvt.rmi.{ty}.{ty} {to}, {a}"),
+            Unary::Floor => return emit!(self, "cvt.rmi.{ty}.{ty} {to}, {a}"),
             Unary::Ceil => return emit!(self, "cvt.rpi.{ty}.{ty} {to}, {a}"),
             Unary::Trunc => return emit!(self, "cvt.rzi.{ty}.{ty} {to}, {a}"),
             Unary::RoundEven => return emit!(self, "cvt.rni.{ty}.{ty} {to}, {a}"),

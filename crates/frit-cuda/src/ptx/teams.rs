@@ -89,7 +89,7 @@ impl Printer<'_> {
             }
             Team::Block => {
                 // Warp groups read shared memory by another path than threads write it.
-                if self.has_warp_groups && std::env::var("_NOFENCE").is_err() {
+                if self.has_warp_groups {
                     emit!(self, "fence.proxy.async.shared::cta");
                 }
                 emit!(self, "bar.sync 0")

@@ -24,22 +24,26 @@ impl Builder<'_> {
     /// What an `F32` was before it was rounded to a factor, if it was.
     fn unrounded(&self, factor: Factor, x: Reg) -> Reg {
         let exact = |bits: Reg| match (factor, self.definition(bits)?) {
-    (Factor::F16, Expr::Cast(Cast::ToF16, exact)) => Some(exact),
-    (Factor::BF16, Expr::Binary(Binary::Or, a, b)) => [(a, b), (b, a)].into_iter().find_map(|(rounded, sign)| {
-        let Expr::Pair(Factor::BF16, zero, exact) = self.definition(rounded)? else { return None };
-        let Expr::Binary(Binary::And, source, mask) = self.definition(sign)? else { return None };
-        let is_own = self.definition(source) == Some(Expr::Cast(Cast::Bits, exact)) && self.as_constant(mask) == Some(1 << 31);
-        (is_own && self.as_constant(zero) == Some(0)).then_some(exact)
-    }),
-    _ => None,
-};
-match (factor, self.definition(x)) {
-    (Factor::F16, Some(Expr::Cast(Cast::FromF16, bits))) | (Factor::BF16, Some(Expr::Cast(Cast::Bits, bits))) => exact(bits).unwrap_or(x),
-    _ => x,
-}
-}
+            (Factor::F16, Expr::Cast(Cast::ToF16, exact)) => Some(exact),
+            (Factor::BF16, Expr::Binary(Binary::Or, a, b)) => {
+                [(a, b), (b, a)].into_iter().find_map(|(rounded, sign)| {
+                    let Expr::Pair(Factor::BF16, zero, exact) = self.definition(rounded)? else { return None };
+                    let Expr::Binary(Binary::And, source, mask) = self.definition(sign)? else { return None };
+                    let is_own = self.definition(source) == Some(Expr::Cast(Cast::Bits, exact))
+                        && self.as_constant(mask) == Some(1 << 31);
+                    (is_own && self.as_constant(zero) == Some(0)).then_some(exact)
+                })
+            }
+            _ => None,
+        };
+        match (factor, self.definition(x)) {
+            (Factor::F16, Some(Expr::Cast(Cast::FromF16, bits)))
+            | (Factor::BF16, Some(Expr::Cast(Cast::Bits, bits))) => exact(bits).unwrap_or(x),
+            _ => x,
+        }
+    }
 
-/// A simpler register with the value of `expr`, if there is one.
+    /// A simpler register with the value of `expr`, if there is one.
     pub(super) fn fold(&mut self, ty: Ty, expr: Expr) -> Option<Reg> {
         if let Some(bits) = self.evaluate(ty, expr) {
             return Some(self.constant(ty, bits));

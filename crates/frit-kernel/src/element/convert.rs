@@ -45,9 +45,9 @@ pub(super) fn round(dtype: DType, x: Val) -> Val {
     let single = x.to(Ty::F32);
     let single = if x.ty() == Ty::F64 { round_to_odd(single, x - single.to(Ty::F64)) } else { single };
     match single.quick_bf16().filter(|_| dtype == DType::BF16 && single.as_constant().is_none()) {
-    Some(bits) => (bits | (single.bits() & i64::from(i32::MIN))).float(),
-    None => unpack(dtype, single.cast(cast, Ty::I32)),
-}
+        Some(bits) => (bits | (single.bits() & i64::from(i32::MIN))).float(),
+        None => unpack(dtype, single.cast(cast, Ty::I32)),
+    }
 }
 
 /// Rounds `nearest + residual` to odd, given that it rounds to `nearest`. A NaN residual counts as none.

@@ -119,10 +119,10 @@ pub(crate) fn exp(x: Val) -> Val {
         // underflows as it should.
         let (high, low) = LOG2_E.parts(x);
         let span = (2 * format.bias - 1) as f64;
-let share = x.fma(high / span, (format.bias - 1) as f64 / span).unary(Unary::Saturate);
-let sum = share.fma(span, format.shifter() + 1.0);
-let (n, field) = (sum - (format.shifter() + format.bias as f64), sum.bits());
-return x.fma(low, x.fma(high, -n)).unary(Unary::Exp2Approx) * format.power_of_two(field);
+        let share = x.fma(high / span, (format.bias - 1) as f64 / span).unary(Unary::Saturate);
+        let sum = share.fma(span, format.shifter() + 1.0);
+        let (n, field) = (sum - (format.shifter() + format.bias as f64), sum.bits());
+        return x.fma(low, x.fma(high, -n)).unary(Unary::Exp2Approx) * format.power_of_two(field);
     }
     let x = clamp(x, -exp_limit(x), exp_limit(x));
     let (n, fields) = nearest(x, LOG2_E.0, 2 * format.bias);

@@ -139,7 +139,8 @@ fn after(op: &Op, axes: &Axes, shape: &[usize]) -> Option<Axes> {
 fn feature(sizes: impl Iterator<Item = usize> + Clone) -> Option<Axes> {
     let axes =
         sizes.clone().map(|size| if size == 1 { smallvec![] } else { smallvec![Axis { number: FEATURE, size }] });
-    (sizes.clone().filter(|&size| size > 1).count() == 1 && sizes.max() <= Some(*FEATURES.end())).then(|| axes.collect())
+    (sizes.clone().filter(|&size| size > 1).count() == 1 && sizes.max() <= Some(*FEATURES.end()))
+        .then(|| axes.collect())
 }
 
 /// The axes of a factor, from those of its dimensions in the order of the batch, the free ones and the contracted ones.
@@ -256,7 +257,7 @@ impl Lifter<'_, '_> {
 
     fn lift(&mut self, value: Value, axes: Axes) -> Option<Term> {
         let key = self.source(value, axes);
-let (value, axes) = (key.0, &key.1);
+        let (value, axes) = (key.0, &key.1);
         if let Some(&term) = self.lifted.get(&key) {
             return Some(term);
         }

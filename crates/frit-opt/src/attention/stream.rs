@@ -49,7 +49,7 @@ impl Writer<'_, '_> {
     pub fn result(&mut self, number: usize) -> Value {
         let (sink, Plain { mut value, axes }) = (&self.plan.family.sinks[number], self.total(number));
         let total = value;
-for &factor in &self.plan.ways[number].outer {
+        for &factor in &self.plan.ways[number].outer {
             let (array, b) = (self.array(factor.term()), &mut self.rewriter.b);
             let array = Plain { value: b.convert(array.value, b.dtype(value)), ..array }.over(b, &axes);
             value = b.binary(
@@ -59,13 +59,13 @@ for &factor in &self.plan.ways[number].outer {
             );
         }
         // Where a select has left nothing of a row, it has also kept away the division by that row's sum of zero.
-if value != total && self.plan.ways[number].inner.iter().any(|factor| matches!(factor, Factor::If(..))) {
-    let b = &mut self.rewriter.b;
-let zero = b.full_like(total, 0.0);
-    let is_empty = b.compare(Direction::Eq, total, zero);
-    value = b.select(is_empty, zero, value);
-}
-let (b, wanted) = (&mut self.rewriter.b, flat(&sink.axes));
+        if value != total && self.plan.ways[number].inner.iter().any(|factor| matches!(factor, Factor::If(..))) {
+            let b = &mut self.rewriter.b;
+            let zero = b.full_like(total, 0.0);
+            let is_empty = b.compare(Direction::Eq, total, zero);
+            value = b.select(is_empty, zero, value);
+        }
+        let (b, wanted) = (&mut self.rewriter.b, flat(&sink.axes));
         let value = combine_others(b, Plain { value, axes }, &wanted, sink.combines).over(b, &wanted);
         let value = b.reshape(value, &sink.ty.shape);
         b.convert(value, sink.ty.dtype)

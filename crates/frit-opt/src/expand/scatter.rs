@@ -25,8 +25,11 @@ pub(super) fn scatter(
     b: &mut Builder,
     access: &Access,
     arrays: &[Value],
-    updates: &[Value], combiner: &Region, unique: bool) -> Option<Values> {
-let Indexing { index_map, collapsed, .. } = &access.indexing;
+    updates: &[Value],
+    combiner: &Region,
+    unique: bool,
+) -> Option<Values> {
+    let Indexing { index_map, collapsed, .. } = &access.indexing;
     let (index_dims, extent) = (access.index_dims(), access.extent());
     let count: usize = access.listed_dims().iter().map(|&dim| access.windows[index_dims[dim]]).product();
     let places: usize = index_map.iter().map(|&dim| access.array[dim]).product();
@@ -34,14 +37,18 @@ let Indexing { index_map, collapsed, .. } = &access.indexing;
     let aligned = index_map.iter().all(|dim| collapsed.contains(dim));
     let fills_the_rest = (0..extent.len()).all(|dim| index_map.contains(&dim) || extent[dim] == access.array[dim]);
     // One update to each row of a constant, as in the gradient of a class's score, is a comparison that need not be stored.
-let is_one_hot = count == 1 && places > FEW_PLACES && arrays.iter().all(|&array| splat_bits(b, array).is_some());
-let is_tiny = !unique && count <= FEW_UPDATES && places <= FEW_PLACES;
-if (is_tiny || is_one_hot && b.ty(updates[0]).elements() > SERIAL_UPDATES) && aligned && fills_the_rest && b.can_apply(combiner) {
-    return Some(by_selects(b, access, arrays, updates, combiner));
-}
-if unique {
-    return None;
-}
+    let is_one_hot = count == 1 && places > FEW_PLACES && arrays.iter().all(|&array| splat_bits(b, array).is_some());
+    let is_tiny = !unique && count <= FEW_UPDATES && places <= FEW_PLACES;
+    if (is_tiny || is_one_hot && b.ty(updates[0]).elements() > SERIAL_UPDATES)
+        && aligned
+        && fills_the_rest
+        && b.can_apply(combiner)
+    {
+        return Some(by_selects(b, access, arrays, updates, combiner));
+    }
+    if unique {
+        return None;
+    }
 
     let worth_a_pass = |elements: usize| count > SERIAL_UPDATES && elements / ELEMENTS_PER_UPDATE <= count;
     if combiner.results[..] == combiner.params[arrays.len()..] {

@@ -79,7 +79,8 @@ class _Call:
         dialect = type(compiler_params).__module__.split(".")
         for name, target in _FOREIGN_TARGETS.items():
             if name in dialect:
-                refuse(f"the kernel {jaxpr.debug_info.func_src_info}, which is for `{target}`")
+                kernel, _, line = jaxpr.debug_info.func_src_info.partition(" at ")
+                refuse(f"the kernel `{kernel}` at {line}, which is for `{target}`")
         self.jaxpr, self.mapping, self.grid = jaxpr, grid_mapping, grid_mapping.grid
         self.avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
         bounds, outputs = grid_mapping.num_dynamic_grid_bounds, len(ctx.avals_in)
