@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -379,10 +380,170 @@ def test_the_simulator_reports_an_access_out_of_bounds(culprit):
 def test_the_simulator_reports_a_race(size):
     def kernel(x, out):
         lines.append(next_line())
-        out[...] += x[...] + pl.program_id(0)
+        out[...] = x[...] + pl.program_id(0)
 
     lines = []
     with pytest.raises(jax.errors.JaxRuntimeError, match="race") as error:
         on_frit(pl.pallas_call(kernel, like((size,)), grid=(4,)), normal(size))
     assert lines[0] in str(error.value) and "bug in Frit" not in str(error.value)
+    assert_still_works()
+
+
+def programs(call, *args):
+    """How many programs of a call run at once."""
+    return int(re.search(r'frit\.grid.*backend_config = "(\d+)', jax.jit(call).lower(*args).as_text())[1])
+
+
+def zero_when(condition, reference):
+    pl.when(condition)(lambda: reference.__setitem__(..., jnp.zeros(reference.shape)))
+
+
+def by_selection(x, total):
+    total[...] = jnp.where(pl.program_id(1) == 0, 0, total[...]) + x[...]
+
+
+def by_comparison(x, total):
+    zero_when(pl.program_id(1) < 1, total)
+    total[...] += x[...]
+
+
+def by_atomics(x, total):
+    zero_when(pl.program_id(1) == 0, total)
+    triton.atomic_add(total, (slice(None), slice(None)), x[...])
+
+
+def by_swapping(x, total):
+    zero_when(pl.program_id(1) == 0, total)
+    total[...] = jax.ref.swap(total, ..., x[...]) + x[...]
+
+
+def in_a_loop(x, total):
+    zero_when(pl.program_id(1) == 0, total)
+    pl.loop(0, 2)(lambda _: jax.jit(jax.ref.addupdate, static_argnums=1)(total, ..., x[...]))
+
+
+def across_rows(x, total):
+    zero_when((pl.program_id(0) == 0) & (pl.program_id(1) == 0), total)
+    total[...] += x[...]
+
+
+@pytest.mark.parametrize(
+    ("add", "in_scratch", "at_once"),
+    [
+        *((add, False, 2) for add in (by_selection, by_comparison, by_atomics, by_swapping, in_a_loop)),
+        *((add, True, 2) for add in (by_comparison, in_a_loop)),
+        *((add, True, 1) for add in (by_selection, across_rows)),
+    ],
+)
+def test_order_follows_from_what_is_read(add, in_scratch, at_once):
+    def kernel(x, out, *scratch):
+        add(x, *(scratch or [out]))
+        if scratch:
+            out[...] = scratch[0][...]
+
+    x, each = whole_numbers("float32", 8, 32), pl.BlockSpec((4, 8), lambda i, j: (i, j))
+    spec = {"grid": (2, 4), "in_specs": [each], "out_shape": x if in_scratch else like((8, 8))}
+    spec["out_specs"] = each if in_scratch else pl.BlockSpec((4, 8), lambda i, j: (i, 0))
+    spec["scratch_shapes"] = [pltpu.VMEM((4, 8), jnp.float32)] * in_scratch
+    check(kernel, x, **spec)
+    assert programs(pl.pallas_call(kernel, **spec), x) == at_once
+
+
+@pytest.mark.parametrize("in_kernel", [False, True])
+@pytest.mark.parametrize(
+    ("place", "at_once"), [(lambda i: (i // 4, i % 4), 8), (lambda i: (i // 4, 0), 1), (lambda i: (1, i % 3), 1)]
+)
+def test_programs_run_at_once_if_they_keep_apart(place, at_once, in_kernel):
+    def kernel(_, out):
+        row, column = place(pl.program_id(0))
+        out[(row, 8 * column + jnp.arange(8)) if in_kernel else ...] += pl.program_id(0) + 1
+
+    x = whole_numbers("float32", 2, 32)
+    spec = {"out_shape": x, "grid": (8,), "input_output_aliases": {0: 0}}
+    spec["out_specs"] = pl.no_block_spec if in_kernel else pl.BlockSpec((1, 8), place)
+    check(kernel, x, **spec)
+    assert programs(pl.pallas_call(kernel, **spec), x) == at_once
+
+
+def test_a_kernel_may_ask_for_order():
+    def kernel(x, out):
+        out[pl.program_id(0)] = x[pl.program_id(1)]
+
+    x, params = normal(5), pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary"))
+    call = pl.pallas_call(kernel, like((3,)), grid=(3, 5), compiler_params=params)
+    np.testing.assert_array_equal(on_frit(call, x), x[[4, 4, 4]])
+    assert programs(call, x) == 3
+
+
+def test_a_computed_index_counts_from_the_end():
+    def kernel(x, i, out):
+        out[...] = x[i[...]] + x[i[0]]
+        out[pl.program_id(0) - 1] = x[1, jnp.arange(9) - 4]
+
+    check(kernel, normal(6, 9), np.array([-1, 2, -6], np.int32), out_shape=like((3, 9)), grid=(1,))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jax.grad(jax.checkpoint(lambda x: (x * x).sum())),
+        lambda x: lax.optimization_barrier(x) * 2,
+        lambda x: jax.pure_callback(np.negative, x, x),
+    ],
+)
+def test_barriers_and_callbacks(function):
+    def kernel(x, out):
+        out[...] = function(x[...])
+
+    x, spec = whole_numbers("float32", 16), pl.BlockSpec((8,), lambda i: (i,))
+    check(kernel, x, out_shape=x, grid=(2,), in_specs=[spec], out_specs=spec)
+
+
+@pytest.mark.parametrize("writes_first", [False, True])
+@pytest.mark.parametrize("across_programs", [False, True])
+def test_an_aliased_input_sees_only_what_earlier_programs_wrote(across_programs, writes_first):
+    def kernel(x, out):
+        if writes_first:
+            out[0] = jnp.zeros(8)
+        out[...] += x[...]
+
+    x, own = whole_numbers("float32", 12, 8), pl.BlockSpec((4, 8), lambda i: (i, 0))
+    other = pl.BlockSpec((4, 8), lambda i: (jnp.minimum(i, 2 - i), 0)) if across_programs else own
+    check(kernel, x, out_shape=x, grid=(3,), in_specs=[other], out_specs=own, input_output_aliases={0: 0})
+
+
+def test_random_keys_are_operands():
+    def kernel(keys, out):
+        out[pl.program_id(0)] = jax.random.bits(keys[pl.program_id(0)], (8,))
+
+    def keys(seed):
+        return jax.random.split(jax.random.key(seed), 3)
+
+    got = on_frit(lambda seed: pl.pallas_call(kernel, like((3, 8), "uint32"), grid=(3,))(keys(seed)), np.uint32(3))
+    want = on_xla(lambda seed: jax.vmap(lambda key: jax.random.bits(key, (8,)))(keys(seed)), np.uint32(3))
+    np.testing.assert_array_equal(got, want)
+
+
+def past_its_block(lines):
+    def kernel(start, _, out):
+        lines.append(next_line())
+        out[pl.ds(start[0], 8)] = jnp.ones(8)
+
+    return pl.pallas_call(kernel, like((24,)), out_specs=pl.BlockSpec((8,), lambda: (1,)), input_output_aliases={1: 0})
+
+
+@pytest.mark.devices("cpu", "gpu")
+@pytest.mark.parametrize("start", [-3, 0, 4])
+def test_a_store_stays_in_its_block(start):
+    got = on_frit(past_its_block([]), np.array([start], np.int32), np.zeros(24, np.float32))
+    np.testing.assert_array_equal(got, [8 <= k < 16 and 0 <= k - 8 - start < 8 for k in range(24)])
+
+
+@pytest.mark.devices("sim")
+def test_the_simulator_reports_a_store_past_its_block():
+
+    assert on_frit(past_its_block([]), np.array([0], np.int32), np.zeros(24, np.float32)).sum() == 8
+    with pytest.raises(jax.errors.JaxRuntimeError, match="out of bounds") as error:
+        on_frit(past_its_block(lines := []), np.array([4], np.int32), np.zeros(24, np.float32))
+    assert lines[0] in str(error.value)
     assert_still_works()

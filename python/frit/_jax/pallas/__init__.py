@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src import core, debugging, effects, state
+from jax._src import core, debugging, effects
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import func
@@ -21,8 +21,10 @@ from jax._src.pallas import pallas_call
 from frit._jax.pallas import axes
 from frit._jax.pallas.program import Program, refuse
 from frit._jax.pallas.references import Block, Reference
+from frit._jax.pallas.survey import Survey
 
 _FOREIGN_TARGETS = {"mosaic_gpu": "mosaic_gpu_v2", "mosaic": "tpu_custom_call"}
+_CALLBACKS = {"pure_callback", "io_callback"}
 
 
 def lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
@@ -31,6 +33,8 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     call = _Call(ctx, **params)
     zeros = mlir.lower_fun(lambda: [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out])
     values = [*operands, *zeros(ctx.replace(avals_in=[], primitive=None))]
+    for output, operand in call.copies.items():
+        values[output] = operands[operand]
     changed, read = ([values[slot] for slot in slots] for slots in (call.changed, call.read))
     inner = ctx.replace(
         avals_in=[core.ShapedArray((), jnp.dtype("int32")), *(call.avals[slot] for slot in call.changed + call.read)],
@@ -41,7 +45,7 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         alone = mlir.lower_fun(lambda *arrays: call.run(jnp.int32(0), *arrays))
         results = alone(inner.replace(avals_in=inner.avals_in[1:]), *changed, *read)
     else:
-        fresh = [k for k, slot in enumerate(call.changed) if slot >= len(operands)]
+        fresh = [k for k, slot in enumerate(call.changed) if slot >= len(operands) and slot not in call.copies]
         results = mlir.custom_call(
             "frit.grid",
             operands=[*changed, *read],
@@ -56,7 +60,7 @@ def _function(ctx: mlir.LoweringRuleContext, call: "_Call") -> str:
     module = ctx.module_context
     takes, gives = ([mlir.aval_to_ir_type(module, aval) for aval in avals] for avals in (ctx.avals_in, ctx.avals_out))
     with ir.InsertionPoint.at_block_begin(module.module.body):
-        function = func.FuncOp("kernel", ir.FunctionType.get(takes, gives), visibility="private")
+        function = func.FuncOp("kernel", ir.FunctionType.get(takes, gives), visibility="private")  # type: ignore[call-arg]
     module.symbol_table.insert(function)
     entry = function.add_entry_block()
     with ir.InsertionPoint(entry):
@@ -77,25 +81,40 @@ class _Call:
         **_: Any,
     ) -> None:
         dialect = type(compiler_params).__module__.split(".")
+        semantics = getattr(compiler_params, "dimension_semantics", None)
         for name, target in _FOREIGN_TARGETS.items():
-            if name in dialect:
-                kernel, _, line = jaxpr.debug_info.func_src_info.partition(" at ")
+            if name in dialect and (name != "mosaic" or semantics is None):
+                kernel, line = jaxpr.debug_info.func_src_info.partition(" at ")[::2]
                 refuse(f"the kernel `{kernel}` at {line}, which is for `{target}`")
         self.jaxpr, self.mapping, self.grid = jaxpr, grid_mapping, grid_mapping.grid
         self.avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
         bounds, outputs = grid_mapping.num_dynamic_grid_bounds, len(ctx.avals_in)
-        aliases = {outputs + output: bounds + operand for operand, output in input_output_aliases}
+        self.survey = Survey(jaxpr, grid_mapping)
+        aliases: dict[int, int] = {}
+        self.copies: dict[int, int] = {}
+        self.snapshots: list[int] = []
+        # An aliased input shows what earlier programs wrote to the output, and not what its own program does.
+        for operand, output in input_output_aliases:
+            pair, sources = (operand, outputs - bounds + output), aliases
+            if axes.reads_after_writing(self.survey, *pair):
+                if axes.keep_apart(self.survey, *pair):
+                    sources = self.copies
+                else:
+                    self.snapshots.append(operand)
+            sources[outputs + output] = bounds + operand
         self.slots = [aliases.get(slot, slot) for slot in range(bounds, len(self.avals))]
 
-        written = axes.references(jaxpr, state.WriteEffect, state.AccumEffect)
+        written = {use.reference for use in self.survey.uses if use.kind != "load"}
         inputs = [slot for k, slot in enumerate(self.slots) if k in written]
         self.changed = list(dict.fromkeys([*self.slots[outputs - bounds :], *inputs]))
         self.read = [slot for slot in range(outputs) if slot not in self.changed]
-        self.calls_host = any(
+        self.calls_host = _calls_back(jaxpr) or any(
             isinstance(effect, debugging.DebugEffect) or effects.ordered_effects.contains(effect)
             for effect in jaxpr.effects
         )
-        self.sequential = list(range(len(self.grid))) if self.calls_host else axes.sequential(jaxpr, grid_mapping)
+        self.sequential = list(range(len(self.grid)))
+        if not self.calls_host and not self.snapshots:
+            self.sequential = axes.sequential(self.survey, self.slots, semantics)
         self.parallel = [axis for axis in range(len(self.grid)) if axis not in self.sequential]
 
     def run(self, number: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
@@ -116,7 +135,7 @@ class _Call:
                 trip, ids[axis] = lax.div(trip, size), lax.rem(trip, size)
             point = [ids[axis] for axis in range(len(sizes))]
             visible = [(x, sizes[axis]) for axis, x in enumerate(point) if axis not in self.mapping.vmapped_dims]
-            program = Program(contents | dict(zip(carried, carries, strict=True)), visible)
+            program = Program(contents | dict(zip(carried, carries, strict=True)), visible, self.survey.doubts)
             program.evaluate(self.jaxpr, [*self._references(program, point), *map(Reference, scratch)])
             return [program.contents[slot] for slot in carried]
 
@@ -135,10 +154,17 @@ class _Call:
             indices = program.evaluate(mapping.index_map_jaxpr, [*point, *scalars])
             dims = zip(mapping.block_shape, indices, mapping.array_aval.shape, strict=True)
             blocks.append(self._reference(slot, [_block(*dim) for dim in dims]))
-        return scalars + blocks
+        return [program.snapshot(x) if k in self.snapshots else x for k, x in enumerate(scalars + blocks)]
 
     def _reference(self, slot: int, block: list[Block] | None) -> Reference:
         return Reference(slot, block, in_memory=not self.calls_host)
+
+
+def _calls_back(jaxpr: core.Jaxpr) -> bool:
+    return any(
+        equation.primitive.name in _CALLBACKS or any(map(_calls_back, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 def _block(dim: Any, index: Any, length: int) -> Block:

@@ -1,48 +1,68 @@
-"""Which axes of a grid must be gone through in order."""
+"""Which axes of a grid must be gone through in order, and which arrays may be changed in place."""
 
 from typing import Any
 
-from jax._src import core, state
+import numpy as np
+
+from frit._jax.pallas import ranges
+from frit._jax.pallas.survey import Survey, Use
 
 
-def references(jaxpr: core.Jaxpr, *kinds: Any) -> set[int]:
-    """The positions of the kernel's references that have effects of these kinds."""
-    named = [effect.input for effect in jaxpr.effects if isinstance(effect, kinds)]
-    return {k for k, variable in enumerate(jaxpr.invars) if variable in named}
+def sequential(survey: Survey, slots: list[int], semantics: Any) -> list[int]:
+    """Programs run at once, as under Triton. But an axis is a loop if its size is computed, if the kernel asks for
+    that, or if along it a program may read what another has left in an array or in scratch memory."""
+    mapping = survey.mapping
+    found = {axis for axis, size in enumerate(mapping.grid) if not isinstance(size, int)}
+    asked = zip(survey.visible, semantics or (), strict=False)
+    found.update(axis for axis, word in asked if getattr(word, "value", word) == "arbitrary")
+    for scratch in {use.reference for use in survey.uses if use.reference >= len(slots)}:
+        found |= _carrying(survey, scratch)
+    for slot in set(slots):
+        uses = [use for use in survey.uses if use.reference < len(slots) and slots[use.reference] == slot]
+        if len({use.kind for use in uses}) > 1:
+            found |= _overlapping(survey, uses)
+    return sorted(found)
 
 
-def sequential(jaxpr: core.Jaxpr, mapping: Any) -> list[int]:
-    """Programs run at once, as under Triton. But an axis is a loop if its size is computed, or if the kernel *accumulates*
-    along it: it singles out a step with ``pl.when(pl.program_id(axis) == ...)``, has an output whose block stays the same,
-    and reads that block or has scratch memory."""
-    first = mapping.num_index_operands + mapping.num_inputs
-    read = references(jaxpr, state.ReadEffect, state.AccumEffect)
-    kept = [block for k, block in enumerate(mapping.block_mappings_output, first) if k in read or mapping.scratch_avals]
-    visible = [axis for axis in range(len(mapping.grid)) if axis not in mapping.vmapped_dims]
-
-    def accumulates(axis: int) -> bool:
-        stays = any(not _moves(block.index_map_jaxpr, axis) for block in kept)
-        return stays and axis in visible and _singles_out(jaxpr, visible.index(axis))
-
-    return [axis for axis, size in enumerate(mapping.grid) if not isinstance(size, int) or accumulates(axis)]
+def reads_after_writing(survey: Survey, operand: int, output: int) -> bool:
+    """Whether a program may read an input that it never writes, after it has written the output."""
+    uses = [use for use in survey.uses if use.reference == operand or (use.reference == output and use.kind != "load")]
+    inputs = [use for use in uses if use.reference == operand]
+    return all(use.kind == "load" for use in inputs) and any(use.reference == output for use in uses[: len(inputs)])
 
 
-def _dependants(jaxpr: core.Jaxpr, sources: list[Any]) -> set[int]:
-    found = {id(variable) for variable in sources}
-    for equation in jaxpr.eqns:
-        if any(id(operand) in found for operand in equation.invars):
-            found.update(map(id, equation.outvars))
-    return found
+def keep_apart(survey: Survey, *references: int) -> bool:
+    """Whether no two programs touch the same element, if these references are to one array."""
+    is_static = all(isinstance(size, int) for size in survey.mapping.grid)
+    return is_static and not _overlapping(survey, [use for use in survey.uses if use.reference in references])
 
 
-def _moves(index_map: core.Jaxpr, axis: int) -> bool:
-    return not _dependants(index_map, [index_map.invars[axis]]).isdisjoint(map(id, index_map.outvars))
+def _carrying(survey: Survey, scratch: int) -> set[int]:
+    """A program that fills the scratch memory before it reads any starts a chain, which the next ones continue."""
+    if not np.any(survey.inherits[scratch]):
+        return set()
+    starts = np.broadcast_to(survey.filled[scratch] & ~survey.inherits[scratch], survey.shape)
+    return _varying(survey, [np.cumsum(starts)])
 
 
-def _singles_out(jaxpr: core.Jaxpr, axis: int) -> bool:
-    def named(name: str) -> list[core.JaxprEqn]:
-        return [equation for equation in jaxpr.eqns if equation.primitive.name == name]
+def _overlapping(survey: Survey, uses: list[Use]) -> set[int]:
+    """The axes along which programs may touch the same element."""
+    labels = []
+    for dim in zip(*map(survey.in_array, uses), strict=True):
+        low, high = (np.broadcast_to(bound, survey.shape).ravel() for bound in ranges.hull(list(dim)))
+        order = np.argsort(low)
+        label = np.zeros(len(order), np.int64)
+        label[order[1:]] = np.cumsum(low[order[1:]] > np.maximum.accumulate(high[order])[:-1])
+        labels.append(label)
+    return _varying(survey, labels)
 
-    ids = _dependants(jaxpr, [read.outvars[0] for read in named("program_id") if read.params["axis"] == axis])
-    tests = _dependants(jaxpr, [test.outvars[0] for test in named("eq") if not ids.isdisjoint(map(id, test.invars))])
-    return any(id(branch.invars[0]) in tests for branch in named("cond"))
+
+def _varying(survey: Survey, labels: list[Any]) -> set[int]:
+    """The axes along which programs differ that have all their labels in common."""
+    if not survey.is_exact or not labels:
+        return {axis for axis, size in enumerate(survey.mapping.grid) if not isinstance(size, int) or size > 1}
+    if not survey.shape:
+        return set()
+    order = np.lexsort(labels)
+    together = np.all([np.diff(label[order]) == 0 for label in labels], axis=0)
+    return {axis for axis, ids in enumerate(np.unravel_index(order, survey.shape)) if np.diff(ids)[together].any()}

@@ -40,8 +40,9 @@ def integer(index: Any) -> jax.Array:
     return jnp.asarray(index, jnp.int64 if index.dtype.itemsize == 8 else jnp.int32)
 
 
-def locate(view: Any, transforms: Sequence[Any]) -> tuple[tuple[int, ...], list[Coordinate]]:
-    """The shape of the elements that the transforms pick from a view, and their coordinates in it."""
+def locate(view: Any, transforms: Sequence[Any], wrapped: float) -> tuple[tuple[int, ...], list[Coordinate]]:
+    """The shape of the elements that the transforms pick from a view, and their coordinates in it. A computed index
+    that is negative counts from the end if its rank is less than `wrapped`."""
     views = [view]
     for transform in transforms:
         views.append(transform.transform_type(views[-1]))
@@ -50,7 +51,7 @@ def locate(view: Any, transforms: Sequence[Any]) -> tuple[tuple[int, ...], list[
     for transform, before in reversed(list(zip(transforms, views, strict=False))):
         match transform:
             case indexing.NDIndexer():
-                coordinates = _indexed(transform, coordinates, shape, is_last=transform is transforms[-1])
+                coordinates = _indexed(transform, coordinates, shape, wrapped, is_last=transform is transforms[-1])
             case types.TransposeTransform(permutation=permutation):
                 coordinates = [coordinates[dim] for dim in np.argsort(permutation)]
             case types.ReshapeTransform(shape=after):
@@ -61,7 +62,9 @@ def locate(view: Any, transforms: Sequence[Any]) -> tuple[tuple[int, ...], list[
     return shape, coordinates
 
 
-def _indexed(indexer: Any, picked: list[Coordinate], shape: tuple[int, ...], is_last: bool) -> list[Coordinate]:
+def _indexed(
+    indexer: Any, picked: list[Coordinate], shape: tuple[int, ...], wrapped: float, is_last: bool
+) -> list[Coordinate]:
     """As in NumPy, the dimensions of the index arrays take the place of the first, unless slices lie between them."""
     if indexer.is_dynamic_size:
         raise NotImplementedError("a slice whose size is computed")
@@ -75,6 +78,8 @@ def _indexed(indexer: Any, picked: list[Coordinate], shape: tuple[int, ...], is_
             return next(sliced).moved(index.start, index.stride)
         if not isinstance(index, core.Tracer):
             index = np.where(np.asarray(index) < 0, np.asarray(index) + length, index)
+        elif np.ndim(index) < wrapped:
+            index = jnp.where(integer(index) < 0, integer(index) + length, integer(index))
         if not np.ndim(index):
             return Coordinate(integer(index))
         index = jnp.broadcast_to(integer(index), indexer.int_indexer_shape)

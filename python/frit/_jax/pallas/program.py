@@ -11,9 +11,9 @@ from jax._src.interpreters import mlir
 
 from frit._jax import PLATFORM
 from frit._jax.pallas.references import Access, Reference
+from frit._jax.pallas.survey import CALLS, Doubts
 
 _CHANGES = {"max": "maximum", "min": "minimum", "xchg": "swap"}
-_CALLS = {"jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "eval_jaxpr"}
 
 
 class _RefusedError(NotImplementedError):
@@ -28,6 +28,9 @@ def _is_pure(equation: core.JaxprEqn) -> bool:
     """Whether JAX can lower it as it stands."""
     primitive = equation.primitive
     has_rule = primitive in mlir._lowerings or primitive in mlir._platform_specific_lowerings[PLATFORM]
+    if equation.params.get("differentiated"):
+        # The gradient of a checkpoint would be lowered with a barrier.
+        return False
     inner = (nested for jaxpr in core.jaxprs_in_params(equation.params) for nested in jaxpr.eqns)
     takes_references = any(hasattr(operand.aval, "inner_aval") for operand in equation.invars)
     return (
@@ -38,8 +41,9 @@ def _is_pure(equation: core.JaxprEqn) -> bool:
 class Program:
     """A method whose name ends in `_p` is the rule for that primitive."""
 
-    def __init__(self, contents: dict[Any, Any], grid: Sequence[tuple[Any, Any]]) -> None:
-        self.contents, self.grid = contents, grid
+    def __init__(self, contents: dict[Any, Any], grid: Sequence[tuple[Any, Any]], surveyed: dict[Any, Doubts]) -> None:
+        self.contents, self.grid, self.surveyed = contents, grid, surveyed
+        self.doubts = Doubts()
 
     @staticmethod
     def allocate(aval: Any) -> jax.Array:
@@ -68,13 +72,17 @@ class Program:
             values.update(zip(equation.outvars, results, strict=True))
         return [read(result) for result in jaxpr.outvars]
 
+    def snapshot(self, reference: Reference) -> Reference:
+        return self._new_ref_p(Access(self.contents, reference, (), Doubts()).load())
+
     def _apply(self, equation: core.JaxprEqn, operands: list[Any]) -> Any:
         primitive, params = equation.primitive, equation.params
         if _is_pure(equation):
             return primitive.bind(*operands, **primitive.get_bind_params(params))
-        if primitive.name in _CALLS:
+        if primitive.name in CALLS:
             return self.evaluate(params.get("jaxpr") or params["call_jaxpr"], operands)
         if rule := getattr(self, f"_{primitive.name}_p", None) or getattr(self, f"_{primitive.name}_with_state", None):
+            self.doubts = self.surveyed.get(equation, Doubts())
             return rule(*operands, **params)
         raise NotImplementedError(f"`{primitive.name}`, which belongs to another back end of Pallas")
 
@@ -88,13 +96,16 @@ class Program:
         """Frit places a barrier wherever one is needed."""
         return []
 
+    def _optimization_barrier_p(self, *operands: Any) -> list[Any]:
+        return list(operands)
+
     def _elementwise_inline_asm_p_p(self, *operands: Any, asm: str, **_: Any) -> list[Any]:
         if not asm.startswith("tanh.approx.") or asm.count(";") != 1:
             raise NotImplementedError("inline assembly")
         return [jnp.tanh(*operands)]
 
     def _access(self, reference: Reference, leaves: Sequence[Any], tree: Any) -> Access:
-        return Access(self.contents, reference, tree_util.tree_unflatten(tree, leaves))
+        return Access(self.contents, reference, tree_util.tree_unflatten(tree, leaves), self.doubts)
 
     def _get_p(self, reference: Reference, *leaves: Any, tree: Any) -> jax.Array:
         return self._access(reference, leaves, tree).load()
@@ -115,21 +126,21 @@ class Program:
 
     def _masked_load_p(self, *leaves: Any, args_tree: Any, **_: Any) -> jax.Array:
         reference, transforms, mask, fill = args_tree.unflatten(leaves)
-        return Access(self.contents, reference, transforms, mask).load(fill)
+        return Access(self.contents, reference, transforms, self.doubts, mask).load(fill)
 
     def _masked_swap_p(self, *leaves: Any, args_tree: Any, **_: Any) -> jax.Array:
         reference, transforms, data, mask = args_tree.unflatten(leaves)
-        before = (access := Access(self.contents, reference, transforms, mask)).load(data)
+        before = (access := Access(self.contents, reference, transforms, self.doubts, mask)).load(data)
         access.store(data)
         return before
 
     def _atomic_rmw_p(self, *leaves: Any, args_tree: Any, atomic_type: Any) -> jax.Array:
         reference, transforms, data, mask = args_tree.unflatten(leaves)
         change = _CHANGES.get(atomic_type.value, atomic_type.value)
-        return Access(self.contents, reference, transforms, mask).change(change, data)
+        return Access(self.contents, reference, transforms, self.doubts, mask).change(change, data)
 
     def _atomic_cas_p(self, reference: Reference, expected: Any, data: Any) -> jax.Array:
-        return Access(self.contents, reference, ()).change("swap_if_equal", data, expected)
+        return Access(self.contents, reference, (), Doubts()).change("swap_if_equal", data, expected)
 
     def _new_ref_p(self, initial: Any, **_: Any) -> Reference:
         self.contents[slot := object()] = jnp.asarray(initial)
@@ -162,7 +173,7 @@ class Program:
         slots = list(dict.fromkeys(x.slot for x in operands if isinstance(x, Reference)))
 
         def run(jaxpr: Any, contents: Sequence[Any], arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            inner = Program(self.contents | dict(zip(slots, contents, strict=True)), self.grid)
+            inner = Program(self.contents | dict(zip(slots, contents, strict=True)), self.grid, self.surveyed)
             results = inner.evaluate(jaxpr, arguments)
             return [inner.contents[slot] for slot in slots], results
 
