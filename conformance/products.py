@@ -3,8 +3,8 @@
 
     JAX_PLATFORMS=frit FRIT_DEVICE=sim FRIT_LIBRARIES=off conformance/products.py --count 500
 
-It varies the element type, the sizes from 1 to 256, which operands are transposed or computed, and whether a second product
-follows. The elements are small whole numbers, so every result is exact whatever unit computes it.
+It varies the element type, the sizes from 1 to 256, which operands are transposed or computed, and whether a second
+product follows. The elements are small whole numbers, so every result is exact whatever unit computes it.
 """
 
 from __future__ import annotations

@@ -52,6 +52,23 @@ def padded_on_the_left(q, k, v):
     return mix(jax.nn.softmax(jnp.where((offsets(q, k) <= 0) & is_real, scores(q, k), -1e30)), v)
 
 
+def padded_by_a_bias(q, k, v):
+    bias = lax.optimization_barrier(jnp.where(jnp.arange(k.shape[1]) >= 70, 0, -1e30))
+    return mix(jax.nn.softmax(jnp.where(offsets(q, k) <= 0, scores(q, k) + bias, -1e30)), v)
+
+
+def projected(q, k, v):
+    """The products that make its queries and keys are as narrow as that of the scores."""
+    weights = normal(q.shape[-1], 256).astype(q.dtype) / 8
+    return jax.nn.dot_product_attention(q @ weights, k @ weights, v @ weights, scale=0.02)
+
+
+def one_maximum(q, k, v):
+    s = scores(q, k)
+    e = jnp.exp(s - s.max())
+    return mix(e / e.sum(-1, keepdims=True), v)
+
+
 SPELLINGS = {
     "plain": lambda q, k, v: jax.nn.dot_product_attention(q, k, v),
     "causal": lambda q, k, v: jax.nn.dot_product_attention(q, k, v, is_causal=True),
@@ -68,6 +85,8 @@ SPELLINGS = {
     "transposed": transposed,
     "dropout": with_dropout,
     "padded": padded_on_the_left,
+    "padded by a bias": padded_by_a_bias,
+    "one maximum": one_maximum,
 }
 
 
@@ -129,6 +148,12 @@ def test_weights_that_are_wanted_are_stored():
         return mix(weights := jax.nn.softmax(scores(q, k)), v), weights
 
     check(both, "float32", 160, 160, 16)
+
+
+@on_a_gpu
+def test_projections_do_not_hide_the_scores():
+    check(with_gradient(projected), "bfloat16", 130, 130, 16)
+    assert not stores_scores(with_gradient(projected), length=16384)
 
 
 @on_a_gpu

@@ -16,13 +16,14 @@ MAX_LOOP_LAUNCHES = 20
 # On the second version of JAX, these three bring ops of their own or call into libraries.
 BOTH_VERSIONS = {"asian_option", "diffrax_adaptive", "numpyro_nuts"}
 # The simulator takes too long over large matrix products.
-DENSE = ["gp_likelihood", "gpt_gradient", "matmul_gelu", "mlp_gradient"]
+DENSE = ["convnet_gradient", "gp_likelihood", "gpt_gradient", "matmul_gelu", "mlp_gradient"]
+PALLAS = [name for name, workload in bench.WORKLOADS.items() if workload.family == "pallas"]
 
 
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.both_versions] if name in BOTH_VERSIONS else []) for name in NAMES]
-    + [pytest.param(name, marks=pytest.mark.devices("cpu", "gpu")) for name in DENSE],
+    + [pytest.param(name, marks=pytest.mark.devices("cpu", "gpu")) for name in DENSE + PALLAS],
 )
 def test_small_size_agrees_with_xla(name):
     workload = bench.WORKLOADS[name]
@@ -36,7 +37,7 @@ def test_small_size_agrees_with_xla(name):
 
 
 @pytest.mark.devices("sim", "gpu")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + PALLAS)
 def test_full_size_is_planned_and_assembled(name):
     workload = bench.WORKLOADS[name]
     with jax.enable_x64(workload.x64):

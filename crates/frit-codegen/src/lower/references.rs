@@ -53,7 +53,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         (stage, place): (&Stage, &Place),
         (spread, unrolled): (&Spread, bool),
         by_all: bool,
-        visit: &mut dyn FnMut(&mut Self, &Home, &[Batch], &[Element]),
+        visit: &mut impl FnMut(&mut Self, &Home, &[Batch], &[Element]),
     ) {
         let Some(buffer) = self.graph.reference(stage.op.operands[0]) else {
             self.refuse(stage.op, "on an array that is not a kernel's reference");

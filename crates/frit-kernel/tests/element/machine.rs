@@ -161,6 +161,7 @@ impl Thread<'_> {
             Expr::Select(condition, a, b) => get(if get(condition) == 1 { a } else { b }),
             Expr::Cast(cast, a) => eval::cast(cast, ty_of(a), ty, get(a)),
             Expr::Get(var) => self.vars[var.index()],
+            Expr::Pair(factor, a, b) => eval::pair(factor, get(a), get(b)),
         }
     }
 }

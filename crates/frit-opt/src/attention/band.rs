@@ -83,6 +83,13 @@ fn difference(family: &Family, term: Term) -> Option<[i64; 2]> {
     (query == -key && key.abs() == 1).then_some([key, constant])
 }
 
+/// Whether a term is made of data and of no product. Added to the scores, it may be a mask.
+fn is_bias(family: &Family, term: Term) -> bool {
+    let parts = family.terms.closure([term]);
+    let has = |test: fn(&Form) -> bool| parts.iter().any(|&part| test(&family.terms[part].form));
+    has(|form| matches!(form, Form::Array(..))) && !has(|form| matches!(form, Form::Product(_)))
+}
+
 fn evaluate(family: &Family, terms: &[Term], offsets: Band) -> FxHashMap<Term, Fact> {
     use {BinaryOp::*, Fact::*};
     let number = |term: Term| {
@@ -134,6 +141,11 @@ fn evaluate(family: &Family, terms: &[Term], offsets: Band) -> FxHashMap<Term, F
             (Some(OpKind::Binary(Multiply)), [Abyss, Unknown] | [Unknown, Abyss]) if scales_up() => Abyss,
             (Some(OpKind::Binary(Add)), [Abyss, _] | [_, Abyss])
             | (Some(OpKind::Binary(Subtract)), [Abyss, Unknown | Zero]) => Abyss,
+            (Some(OpKind::Binary(Add | Subtract)), _)
+                if family.terms[term].operands.iter().any(|&x| is_bias(family, x)) =>
+            {
+                Masked
+            }
             _ if operands.iter().any(|fact| matches!(fact, Abyss | Masked)) => Masked,
             _ => Unknown,
         };

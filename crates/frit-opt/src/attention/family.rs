@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use frit_ir::{DotDims, Op, OpKind, Precision, Region, Value};
 use frit_types::{ArrayType, BinaryOp, Loc, UnaryOp};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
 use super::terms::{self, Axes, Axis, FEATURE, Form, Term, Terms};
@@ -68,10 +68,8 @@ pub fn find(survey: &Survey, region: &Region, least: usize) -> Vec<Family> {
     for (position, op) in region.ops.iter().enumerate() {
         let mut used = vec![];
         op.for_each_use(&mut |value| used.extend(names.get(&value).map(|&name| resolve(&merged, name))));
-        let Some(&first) = used.iter().min() else {
-            names.extend(is_source(survey.types, op, least).then(|| (op.results[0], position)));
-            continue;
-        };
+        names.extend(is_source(survey.types, op, least).then(|| (op.results[0], position)));
+        let Some(&first) = used.iter().min() else { continue };
         let elements = |value: Value| survey.types[value].elements();
         if (is_pointwise(&op.kind) || is_rearrangement(&op.kind)) && elements(op.results[0]) == elements(op.operands[0])
         {
@@ -92,7 +90,11 @@ pub fn find(survey: &Survey, region: &Region, least: usize) -> Vec<Family> {
     let family = |(scores, users): (Vec<&Op>, Vec<Option<&Op>>)| {
         Lifter::family(survey, &scores, &users.into_iter().collect::<Option<Vec<_>>>()?)
     };
-    members.into_values().filter_map(family).collect()
+    let mut families: Vec<Family> = members.into_values().filter_map(family).collect();
+    // Scores are never stored, so no family may read them as an array.
+    let scores: FxHashSet<Value> = families.iter().flat_map(|family| family.scores.clone()).collect();
+    families.retain(|family| !family.terms.arrays().any(|value| scores.contains(&value)));
+    families
 }
 
 /// The same axes in the dimensions of another shape.

@@ -212,9 +212,13 @@ impl Program<'_> {
                 self.b.binary(BinaryOp::Multiply, x, inverse)
             }
             (Form::Elementwise(kind), operands) => {
+                // A comparison rounds too, or no score would equal a maximum that was stored.
                 let is_arithmetic = !matches!(
                     kind,
-                    OpKind::Bitcast | OpKind::ReducePrecision { .. } | OpKind::Binary(BinaryOp::NextAfter)
+                    OpKind::Bitcast
+                        | OpKind::Compare { .. }
+                        | OpKind::ReducePrecision { .. }
+                        | OpKind::Binary(BinaryOp::NextAfter)
                 );
                 let mut operand = |&operand: &Term| {
                     let x = self.term(operand);

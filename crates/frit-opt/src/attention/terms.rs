@@ -91,6 +91,10 @@ impl Terms {
         Some((kind, &self[term].operands))
     }
 
+    pub fn arrays(&self) -> impl Iterator<Item = Value> {
+        self.nodes.iter().filter_map(|node| if let Form::Array(value, _) = node.form { Some(value) } else { None })
+    }
+
     /// The terms and all that they are made of, each once and after its operands.
     pub fn closure(&self, roots: impl IntoIterator<Item = Term>) -> Vec<Term> {
         let mut is_needed = vec![false; self.nodes.len()];
