@@ -31,6 +31,8 @@ pub struct Options {
     pub unfused: bool,
     /// The threads for each instance, wherever that is possible, instead of the cost model's choice.
     pub group: Option<u32>,
+    /// The threads in each block of a `Grid`: whole warps, and no more than the target allows.
+    pub block: Option<u32>,
     /// For each argument: whether the caller gives up its buffer. The list may be short.
     pub donated: Vec<bool>,
     /// For the [stages](frit_kernel::Launch::stages) of kernels that proved too large: the most stages that each may now share a

@@ -26,6 +26,8 @@ pub struct Layout {
     pub tile: Dims,
     /// Threads for each instance: a power of two.
     pub group: usize,
+    /// Threads for each block, if the program has asked for a number.
+    pub block: Option<usize>,
 }
 
 impl Layout {
@@ -45,6 +47,7 @@ impl Layout {
     pub fn block_threads(&self, axes: &[usize], target: &Target) -> usize {
         let (warp, most) = (target.warp as usize, target.max_block_threads as usize);
         match self.scope(target) {
+            _ if let Some(block) = self.block => block,
             Scope::Grid => (self.group / grid_blocks(target)).max(4 * warp).min(most),
             _ if self.group > warp => self.group,
             _ => {
@@ -122,6 +125,8 @@ pub struct Model<'a> {
     pub target: &'a Target,
     /// A group size to use wherever the target allows it.
     pub forced_group: Option<usize>,
+    /// The block size of every `Grid`.
+    pub forced_block: Option<usize>,
 }
 
 impl Model<'_> {
@@ -135,7 +140,7 @@ impl Model<'_> {
 
     /// The best layout in which a thread takes no axis whole, and so runs no loop of its own.
     pub fn finest(&self, tally: &Tally, axes: &[usize]) -> (Layout, Estimate) {
-        let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group: 1 };
+        let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group: 1, block: None };
         let estimate = self.estimate(tally, axes, &layout);
         self.grow_tiles(tally, axes, layout, estimate)
     }
@@ -157,8 +162,11 @@ impl Model<'_> {
         let mut found = vec![];
         for group in groups {
             if tally.has_programs {
-                let group = if tally.has_locks { group.max(self.target.warp as usize) } else { group };
-                let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group };
+                let warp = self.target.warp as usize;
+                let group = if tally.has_locks { group.max(warp) } else { group };
+                // A group of several warps is a whole block.
+                let group = if self.forced_block.is_some_and(|block| block != group) { group.min(warp) } else { group };
+                let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group, block: self.forced_block };
                 found.push((layout.clone(), self.estimate(tally, axes, &layout)));
                 continue;
             }
@@ -166,7 +174,7 @@ impl Model<'_> {
             let whole_axes = if group > block { (1 << axes.len()) - 1 } else { 0 }..1usize << axes.len();
             let layouts = whole_axes.map(|whole| {
                 let tile = axes.iter().enumerate().map(|(axis, &size)| if whole & 1 << axis != 0 { size } else { 1 });
-                Layout { tile: tile.collect(), group }
+                Layout { tile: tile.collect(), group, block: None }
             });
             let mut ranked: Vec<_> = layouts.map(|layout| (self.estimate(tally, axes, &layout), layout)).collect();
             ranked.sort_by(|a, b| b.0.time.total_cmp(&a.0.time));

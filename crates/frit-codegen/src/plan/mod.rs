@@ -60,7 +60,8 @@ pub fn is_uploaded(graph: &Graph, value: Value) -> bool {
 }
 
 pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, options: &Options) -> Plan<'p> {
-    let model = Model { target, forced_group: options.group.map(|group| group as usize) };
+    let [forced_group, forced_block] = [options.group, options.block].map(|size| size.map(|size| size as usize));
+    let model = Model { target, forced_group, forced_block };
     let mut planner = Planner {
         graph,
         model,

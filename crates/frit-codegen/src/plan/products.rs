@@ -26,7 +26,7 @@ impl Model<'_> {
                     0 => rows[axis].or(columns[axis]).unwrap_or(axes[axis]),
                     _ => 1,
                 };
-                Layout { tile: (0..axes.len()).map(tile).collect(), group }
+                Layout { tile: (0..axes.len()).map(tile).collect(), group, block: None }
             });
 
         let tiled = layouts.filter(|layout| layout.tiling(product, self.target).is_some());
