@@ -15,6 +15,7 @@ use tracing_subscriber::prelude::*;
 use crate::simulated::Simulated;
 
 /// A device that takes nothing from the machine until it is opened.
+#[doc(hidden)]
 pub struct Found {
     /// For a GPU, the number that CUDA gives it.
     pub id: i32,
@@ -24,6 +25,7 @@ pub struct Found {
     open: Box<dyn Fn() -> Result<Arc<dyn Device>> + Send + Sync>,
 }
 
+#[doc(hidden)]
 impl Found {
     pub fn open(&self) -> Result<Pool> {
         let device = (self.open)()?;

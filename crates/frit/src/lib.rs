@@ -1,12 +1,51 @@
-//! Frit, a compiler and runtime for array programs. It has no public Rust API yet: what is here serves the JAX plugin,
-//! the command line and the tests.
+//! Array programs for GPUs and CPUs.
+//!
+#![cfg_attr(any(doc, doctest), doc = include_str!("../../../docs/rust.md"))]
+#![warn(missing_docs)]
 
+// The derive macro names this crate as its users do.
+extern crate self as frit;
+
+mod array;
 mod command;
+mod control;
 mod devices;
+mod element;
+mod error;
+mod explain;
+mod jit;
+mod kernel;
+mod program;
+mod random;
+mod rules;
 mod simulated;
+mod trace;
+mod transform;
+mod tree;
 
+pub use frit_derive::Tree;
+pub use half::{bf16, f16};
+
+pub use crate::array::index::{Index, Window, window};
+pub use crate::array::{Array, concatenate, stack};
+pub use crate::control::{cond, fori_loop, scan, while_loop};
+pub use crate::element::{Bits, Element, Float, Integer, Number};
+pub use crate::error::{Error, Result};
+pub use crate::explain::{CompiledKernel, Explanation, Memory};
+pub use crate::jit::{Jit, jit};
+pub use crate::kernel::{Elements, Kernel, Ref, Refs};
+pub use crate::program::device;
+pub use crate::random::Key;
+pub use crate::transform::{barrier, checkpoint, grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap};
+pub use crate::tree::{Tree, zip_with};
+// No part of the API: what the derive macro, the JAX plugin and the command line need.
 #[doc(hidden)]
-pub use {
+pub use crate::{
     command::{Host, command},
     devices::{Found, find, host_memory, open},
+    tree::Walk,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

@@ -1,0 +1,89 @@
+//! Element types.
+#![expect(private_bounds, reason = "the traits are sealed")]
+
+use std::fmt::Debug;
+
+use frit_ir::Literal;
+use frit_types::DType;
+use half::{bf16, f16};
+
+/// What an [`Array`](crate::Array) can hold: `bool`, integers of 8 to 64 bits, [`f16`](struct@f16), [`bf16`], `f32` and `f64`.
+pub trait Element: Stored + Copy + Debug + PartialOrd + Send + Sync + 'static {}
+
+/// The elements that have arithmetic: all but `bool`. Integers wrap around.
+pub trait Number: Element {
+    /// The nearest number of this type, or for an integer what `as` gives. It is how generic code writes a constant.
+    fn from_f64(number: f64) -> Self {
+        Self::read(&Literal::from_floats(Self::DTYPE, [number]).bytes)
+    }
+}
+
+/// The elements that have `&`, `|`, `^` and `!`: `bool` and the integers.
+pub trait Bits: Element {}
+
+/// The signed and unsigned integers.
+pub trait Integer: Number + Bits {}
+
+/// The floating-point numbers. Only these have derivatives.
+pub trait Float: Number {}
+
+/// How an element lies in memory.
+pub(crate) trait Stored {
+    const DTYPE: DType;
+
+    fn write(self, bytes: &mut [u8]);
+
+    fn read(bytes: &[u8]) -> Self;
+}
+
+impl Stored for bool {
+    const DTYPE: DType = DType::Bool;
+
+    fn write(self, bytes: &mut [u8]) {
+        bytes[0] = self.into();
+    }
+
+    fn read(bytes: &[u8]) -> Self {
+        bytes[0] != 0
+    }
+}
+
+impl Element for bool {}
+impl Bits for bool {}
+
+macro_rules! numbers {
+    ($family:ident: $($ty:ty = $dtype:ident),*) => {$(
+        impl Stored for $ty {
+            const DTYPE: DType = DType::$dtype;
+
+            #[inline]
+            fn write(self, bytes: &mut [u8]) {
+                bytes.copy_from_slice(&self.to_le_bytes());
+            }
+
+            #[inline]
+            fn read(bytes: &[u8]) -> Self {
+                Self::from_le_bytes(bytes.try_into().expect("the bytes of one element"))
+            }
+        }
+
+        impl Element for $ty {}
+        impl Number for $ty {}
+        impl $family for $ty {}
+    )*};
+}
+
+numbers!(Integer: i8 = I8, i16 = I16, i32 = I32, i64 = I64, u8 = U8, u16 = U16, u32 = U32, u64 = U64);
+numbers!(Float: f16 = F16, bf16 = BF16, f32 = F32, f64 = F64);
+
+impl<T: Integer> Bits for T {}
+
+pub(crate) fn to_bytes<T: Element>(elements: &[T]) -> Vec<u8> {
+    let mut bytes = vec![0; size_of_val(elements)];
+    bytes.chunks_exact_mut(size_of::<T>()).zip(elements).for_each(|(bytes, element)| element.write(bytes));
+    bytes
+}
+
+pub(crate) fn from_bytes<T: Element>(bytes: &[u8]) -> Vec<T> {
+    bytes.chunks_exact(size_of::<T>()).map(T::read).collect()
+}

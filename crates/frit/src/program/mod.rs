@@ -1,0 +1,197 @@
+//! Compiling and running traced roots.
+
+mod lower;
+
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+
+use frit_cache::Key;
+use frit_compile::{Compiled, Settings};
+use frit_kernel::Target;
+use frit_runtime::{Buffer, Pool, no_callbacks};
+use frit_types::ArrayType;
+use rustc_hash::FxHashMap;
+
+use crate::element::from_bytes;
+use crate::error::{self, Error, Result, Site};
+use crate::trace::{self, Body, Home, Prim, Value, types};
+use crate::tree::{self, Signature, Tree};
+use crate::{Explanation, devices};
+
+/// The most programs of untraced calls that stay loaded.
+const RECENT: usize = 1024;
+
+/// The settings and the device of the process.
+struct Process {
+    settings: Settings,
+    pool: Pool,
+}
+
+fn process(site: Site) -> Result<&'static Process> {
+    static PROCESS: LazyLock<frit_types::Result<Process>> = LazyLock::new(|| {
+        let settings = Settings::from_env()?;
+        Ok(Process { pool: devices::open(&settings, &[])?, settings })
+    });
+    PROCESS.as_ref().map_err(|error| Error::new(site, error))
+}
+
+/// The name of the device that this process computes on, such as `NVIDIA H200`. `FRIT_DEVICE` chooses it.
+#[track_caller]
+pub fn device() -> Result<String> {
+    Ok(process(std::panic::Location::caller())?.pool.device().kind().into())
+}
+
+pub(crate) fn upload(ty: ArrayType, bytes: &[u8], site: Site) -> Result<Value> {
+    let buffer = process(site)?.pool.upload(bytes).map_err(|error| Error::new(site, error))?;
+    Ok(Value::new(ty, Home::Device(buffer)))
+}
+
+/// The data of a value that a root captures or is called with.
+fn buffer(value: &Value) -> Buffer {
+    match &value.home {
+        Home::Device(buffer) => buffer.clone(),
+        Home::Frame(_) => unreachable!("no traced value is usable outside a root"),
+    }
+}
+
+/// A panic in a user's function leaves a table of programs whole.
+fn lock<T>(table: &Mutex<T>) -> MutexGuard<'_, T> {
+    table.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A compiled root, with the arrays that it captured.
+struct Loaded {
+    compiled: Arc<Compiled>,
+    captured: Vec<Buffer>,
+    checks: Vec<Error>,
+    results: Vec<ArrayType>,
+}
+
+impl Loaded {
+    fn new(
+        root: &Body,
+        name: &str,
+        site: Site,
+        compile: impl FnOnce(frit_ir::Program, &Pool, &Settings) -> frit_types::Result<Arc<Compiled>>,
+    ) -> Result<Self> {
+        let (Process { settings, pool }, (program, checks)) = (process(site)?, lower::lower(root, name));
+        let mut settings = settings.clone();
+        settings.codegen.block = block_size(root, pool.device().target(), &settings)?;
+        let compiled = compile(program, pool, &settings).map_err(|error| Error::new(site, error))?;
+        let captured = root.captured().into_iter().map(buffer).collect();
+        Ok(Self { compiled, captured, checks, results: types(&root.results) })
+    }
+
+    /// An argument that nothing else refers to may be updated in place.
+    fn run(&self, mut arguments: Vec<Buffer>, site: Site) -> Result<Vec<Value>> {
+        let (executable, has_checks) = (&self.compiled.executable, !self.checks.is_empty());
+        let run = || -> frit_types::Result<(Vec<Buffer>, usize)> {
+            arguments.extend(self.captured.iter().cloned());
+            arguments.extend(has_checks.then(|| executable.pool().upload(&0i32.to_le_bytes())).transpose()?);
+            let mut results = executable.run(arguments, &mut no_callbacks)?;
+            let verdict = match results.pop_if(|_| has_checks) {
+                Some(verdict) => from_bytes::<i32>(&verdict.to_vec()?)[0] as usize,
+                // This starts the work, and does not wait for it.
+                None => executable.pool().device().fence().map(|_| 0)?,
+            };
+            Ok((results, verdict))
+        };
+        match run().map_err(|error| Error::new(site, error))? {
+            (results, 0) => Ok(self
+                .results
+                .iter()
+                .zip(results)
+                .map(|(ty, data)| Value::new(ty.clone(), Home::Device(data)))
+                .collect()),
+            (_, check) => Err(self.checks[check - 1].clone()),
+        }
+    }
+}
+
+/// The block size that the root's kernels ask for. A CPU has no blocks, but refuses what a GPU would.
+fn block_size(root: &Body, target: &Target, settings: &Settings) -> Result<Option<u32>> {
+    let Target { warp, max_block_threads: most, .. } =
+        if target.is_simd() { Target::nvidia(settings.target) } else { target.clone() };
+    let mut chosen = None;
+    error::all(root.nested().into_iter().map(|node| {
+        let Prim::Grid { block_size: Some(size), .. } = node.prim else { return Ok(()) };
+        let why = match *chosen.get_or_insert(size) {
+            _ if size > most as usize => format!("the most that it can have is {most}"),
+            _ if size == 0 || !size.is_multiple_of(warp as usize) => format!("a block is one or more warps of {warp}"),
+            other if other != size => format!("another kernel of the same function asks for {other}"),
+            _ => return Ok(()),
+        };
+        Err(Error::new(node.site, format!("the kernel asks for blocks of {size} threads, but {why}")))
+    }))?;
+    Ok(chosen.filter(|_| !target.is_simd()).map(|size| size as u32))
+}
+
+/// Runs a root without parameters. Roots that differ only in the data that they capture share their code.
+pub(crate) fn run_now(root: &Body, site: Site) -> Result<Vec<Value>> {
+    static PROGRAMS: LazyLock<Mutex<FxHashMap<Key, Arc<Compiled>>>> = LazyLock::new(Mutex::default);
+    let compile = |program: frit_ir::Program, pool: &Pool, settings: &Settings| {
+        let key = Key::of((&program.body, program.types.values().as_slice(), &settings.codegen));
+        if let Some(compiled) = lock(&PROGRAMS).get(&key) {
+            return Ok(compiled.clone());
+        }
+        let (compiled, mut programs) = (Arc::new(frit_compile::compile(program, pool, settings)?), lock(&PROGRAMS));
+        if programs.len() >= RECENT {
+            programs.clear();
+        }
+        programs.insert(key, compiled.clone());
+        Ok(compiled)
+    };
+    Loaded::new(root, "operation", site, compile)?.run(Vec::new(), site)
+}
+
+/// A function's programs: one for each signature of its argument, and each value of one more number that shapes it.
+pub(crate) struct Programs<B> {
+    name: &'static str,
+    table: Mutex<FxHashMap<Sizes, Arc<Entry<B>>>>,
+}
+
+type Sizes = (Signature, usize);
+
+/// A program, and a tree with the structure of its result.
+type Entry<B> = (Loaded, B);
+
+impl<B: Tree> Programs<B> {
+    pub fn new(name: &'static str) -> Self {
+        Self { name, table: Mutex::default() }
+    }
+
+    /// Inside a trace, `f` becomes part of that trace, and its mistakes are reported at the end of it.
+    pub fn call<A: Tree>(&self, site: Site, size: usize, argument: A, f: impl FnOnce(A) -> B) -> Result<B> {
+        trace::set_site(site);
+        if trace::is_tracing() {
+            return Ok(f(argument));
+        }
+        let entry = self.entry(site, size, &argument, f)?;
+        let buffers = tree::values(&argument)?.iter().map(buffer).collect();
+        drop(argument);
+        Ok(tree::fill(&entry.1, Ok(entry.0.run(buffers, site)?)))
+    }
+
+    pub fn explain<A: Tree>(
+        &self,
+        site: Site,
+        size: usize,
+        argument: &A,
+        f: impl FnOnce(A) -> B,
+    ) -> Result<Explanation> {
+        trace::set_site(site);
+        trace::require!(!trace::is_tracing(), "a function cannot be explained inside a trace");
+        Explanation::of(&self.entry(site, size, argument, f)?.0.compiled).map_err(|error| Error::new(site, error))
+    }
+
+    fn entry<A: Tree>(&self, site: Site, size: usize, argument: &A, f: impl FnOnce(A) -> B) -> Result<Arc<Entry<B>>> {
+        let key = (Signature::of(argument)?, size);
+        if let Some(entry) = lock(&self.table).get(&key) {
+            return Ok(entry.clone());
+        }
+        let (like, root) = trace::function(argument, Ok(key.0.types.clone()), f);
+        let compile =
+            |program, pool: &Pool, settings: &Settings| frit_compile::compile(program, pool, settings).map(Arc::new);
+        let entry = Arc::new((Loaded::new(&root?, self.name, site, compile)?, like));
+        Ok(lock(&self.table).entry(key).or_insert(entry).clone())
+    }
+}

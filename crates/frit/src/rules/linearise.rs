@@ -1,0 +1,207 @@
+//! Forward mode: each value, or *primal*, gets a *tangent* that is linear in the tangents of the inputs.
+
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2};
+
+use frit_types::{ArrayType, BinaryOp, Direction, UnaryOp};
+use rustc_hash::FxHashMap;
+
+use super::reach::Reach;
+use super::{Env, receivers, refuse};
+use crate::trace::{self, Body, Form, Id, Node, Prim, Trips, Value};
+
+/// The body's results, and their tangents. Those of integers and booleans are zeros.
+pub fn linearise(body: &Body, primals: Vec<Value>, tangents: Vec<Value>) -> (Vec<Value>, Vec<Value>) {
+    let mut this = Lineariser { active: Reach::of_derivative(body), primals: Env::default(), tangents: <_>::default() };
+    this.primals.set(&body.params, primals);
+    let given = body.params.iter().zip(tangents).filter(|(param, _)| this.active.has(param));
+    this.tangents.extend(given.map(|(param, tangent)| (param.id, tangent)));
+    this.nodes(body);
+    (this.primals.get_all(&body.results), body.results.iter().map(|result| this.tangent(result)).collect())
+}
+
+struct Lineariser {
+    active: Reach,
+    primals: Env,
+    /// A tangent that is missing is zero.
+    tangents: FxHashMap<Id, Value>,
+}
+
+impl Lineariser {
+    fn tangent(&self, old: &Value) -> Value {
+        self.tangents.get(&old.id).cloned().unwrap_or_else(|| Value::zeros(&old.ty))
+    }
+
+    fn nodes(&mut self, body: &Body) {
+        for node in &body.nodes {
+            trace::set_site(node.site);
+            match node.prim {
+                _ if !self.active.passes(node) => self.primals.copy(node),
+                Prim::Scan(_) | Prim::While | Prim::Cond | Prim::Checkpoint => self.control(node),
+                Prim::Grid { .. } => self.primals.set(&node.results, refuse(node, "a kernel has no derivative")),
+                // The tangents get a barrier of their own, so that no primal seems to depend on them.
+                Prim::Barrier { in_loops } => {
+                    self.primals.copy(node);
+                    let pairs = node.operands.iter().zip(&node.results);
+                    let active = pairs.filter_map(|(x, y)| Some((y.id, self.tangents.get(&x.id)?.clone())));
+                    let (results, tangents): (Vec<_>, _) = active.unzip();
+                    self.tangents.extend(results.into_iter().zip(trace::barrier(tangents, in_loops)));
+                }
+                _ => {
+                    self.primals.copy(node);
+                    let (x, y) = (self.primals.get_all(&node.operands), self.primals.get(&node.results[0]));
+                    let dx: Vec<_> = node.operands.iter().map(|operand| self.tangents.get(&operand.id)).collect();
+                    let dy = dx.iter().any(Option::is_some).then(|| rule(&node.prim, &x, &dx, &y)).flatten();
+                    self.tangents.extend(dy.map(|dy| (node.results[0].id, dy)));
+                }
+            }
+        }
+    }
+
+    /// The same loop or branch, in which each active operand, parameter and result is followed by its tangent.
+    fn control(&mut self, node: &Node) {
+        let mut prim = node.prim.clone();
+        if let Prim::Scan(Trips { carries, .. }) = &mut prim {
+            *carries = self.widened(&node.results[..*carries]).len();
+        }
+        let operands = self.pack(&node.operands, receivers(node));
+        let mut bodies = Vec::new();
+        for (position, body) in node.bodies.iter().enumerate() {
+            let is_test = matches!(prim, Prim::While) && position == 0;
+            bodies.push(trace::body(&self.widened(&body.params), |params| {
+                self.unpack(&body.params, params);
+                self.nodes(body);
+                self.pack(&body.results, if is_test { &body.results } else { &node.results })
+            }));
+        }
+        self.unpack(&node.results, trace::bind(prim, operands, bodies, self.widened(&node.results)));
+    }
+
+    fn widened(&self, old: &[Value]) -> Vec<ArrayType> {
+        old.iter().flat_map(|old| vec![old.ty.clone(); 1 + usize::from(self.active.has(old))]).collect()
+    }
+
+    fn pack(&self, old: &[Value], like: &[Value]) -> Vec<Value> {
+        let pair = |(old, like)| [Some(self.primals.get(old)), self.active.has(like).then(|| self.tangent(old))];
+        old.iter().zip(like).flat_map(pair).flatten().collect()
+    }
+
+    fn unpack(&mut self, old: &[Value], packed: Vec<Value>) {
+        let mut packed = packed.into_iter();
+        for old in old {
+            self.primals.set([old], packed.next());
+            if self.active.has(old) {
+                self.tangents.extend(packed.next().map(|tangent| (old.id, tangent)));
+            }
+        }
+    }
+}
+
+/// The tangent of `y = prim(x)`. At least one of `dx` is not zero.
+fn rule(prim: &Prim, x: &[Value], dx: &[Option<&Value>], y: &Value) -> Option<Value> {
+    // The sum of a term for each operand that has a tangent.
+    let terms = |term: &dyn Fn(usize, &Value) -> Value| {
+        dx.iter().enumerate().filter_map(|(k, dx)| dx.map(|dx| term(k, dx))).reduce(|a, b| a + b)
+    };
+    let again = |operands: &[Value]| Value::bind(prim.clone(), &Vec::from_iter(operands), y.ty.clone());
+    match prim {
+        &Prim::Unary(op) => unary(op, &x[0], dx[0]?, y),
+        &Prim::Binary(op) => terms(&|k, dx| binary(op, [&x[0], &x[1]], k, dx, y)),
+        Prim::Reduce(BinaryOp::Maximum | BinaryOp::Minimum, dims) => {
+            // Elements that tie share the derivative.
+            let is_extreme = x[0].compare(Direction::Eq, y.unreduce(dims, x[0].shape()));
+            let sum = |terms: Value| terms.reduce(BinaryOp::Add, dims.iter().copied());
+            Some(sum(is_extreme.select(dx[0]?, 0.0)) / sum(is_extreme.convert(y.ty.dtype)))
+        }
+        Prim::Dot(_) => terms(&|k, dx| again(&[0, 1].map(|side| if side == k { dx } else { &x[side] }.clone()))),
+        // With a = l lᵀ, l⁻¹ da l⁻ᵀ is the sum of the lower triangular l⁻¹ dl and its transpose.
+        Prim::Cholesky => {
+            let both = y.solve(Form::Lower, &y.solve(Form::Lower, dx[0]?).t());
+            let diagonal = Value::triangle(y.shape(), Direction::Eq);
+            Some(y.matmul(&diagonal.select(&(&both * 0.5), both.keep(Form::Lower))))
+        }
+        &Prim::Solve(form) => {
+            let right = terms(&|k, dx| if k == 0 { -dx.keep(form).matmul(y) } else { dx.clone() })?;
+            Some(x[0].solve(form, &right))
+        }
+        // These are linear in all their float operands together.
+        Prim::Select
+        | Prim::Convert
+        | Prim::Broadcast(_)
+        | Prim::Reshape
+        | Prim::Transpose(_)
+        | Prim::Slice(_)
+        | Prim::Pad(_)
+        | Prim::Reverse(_)
+        | Prim::Concatenate(_)
+        | Prim::Gather(_)
+        | Prim::Scatter(..)
+        | Prim::Reduce(..)
+        | Prim::CumulativeSum { .. } => {
+            let operand = |(x, dx): (&Value, &Option<&Value>)| match dx {
+                None if x.ty.dtype.is_float() => Value::zeros(&x.ty),
+                _ => dx.unwrap_or(x).clone(),
+            };
+            Some(again(&x.iter().zip(dx).map(operand).collect::<Vec<_>>()))
+        }
+        Prim::Constant(_) | Prim::Iota(_) | Prim::Compare(_) | Prim::Bitcast | Prim::StopGradient => None,
+        Prim::Barrier { .. }
+        | Prim::Scan(_)
+        | Prim::While
+        | Prim::Cond
+        | Prim::Checkpoint
+        | Prim::Grid { .. }
+        | Prim::Access(..)
+        | Prim::Check(_) => unreachable!("{prim:?} is not a function to one value"),
+    }
+}
+
+fn unary(op: UnaryOp, x: &Value, dx: &Value, y: &Value) -> Option<Value> {
+    use UnaryOp::*;
+    Some(match op {
+        Negate => -dx.clone(),
+        Abs => x.compare(Direction::Ge, 0.0).select(dx, -dx.clone()),
+        Sqrt => dx / (y * 2.0),
+        Rsqrt => dx * (y / x * -0.5),
+        Cbrt => dx / (y * y * 3.0),
+        Exp => dx * y,
+        Exp2 | FlushedExp2 => dx * (y * LN_2),
+        Expm1 => dx * x.unary(Exp),
+        Log => dx / x,
+        Log2 => dx / (x * LN_2),
+        Log1p => dx / (x + 1.0),
+        Sin => dx * x.unary(Cos),
+        Cos => dx * -x.unary(Sin),
+        Tan => dx * (y * y + 1.0),
+        Tanh => dx * ((y + 1.0) * -(y - 1.0)),
+        Erf => dx * ((-(x * x)).unary(Exp) * FRAC_2_SQRT_PI),
+        Sign | Floor | Ceil | RoundEven | RoundAway | IsFinite | Not | Popcount | CountLeadingZeros => return None,
+    })
+}
+
+/// The part of the tangent of `y = op(a, b)` that comes from operand `k`.
+fn binary(op: BinaryOp, [a, b]: [&Value; 2], k: usize, dx: &Value, y: &Value) -> Value {
+    use BinaryOp::*;
+
+    match (op, k) {
+        (Add, _) | (Subtract | Remainder, 0) => dx.clone(),
+        (Subtract, _) => -dx.clone(),
+        (Multiply, _) => dx * [b, a][k],
+        (Divide, 0) => dx / b,
+        (Divide, _) => dx * -(y / b),
+        (Remainder, _) => dx * ((y - a) / b).unary(UnaryOp::RoundEven),
+        (Maximum | Minimum, _) => {
+            let share = a.compare(Direction::Eq, b).select(&(dx * 0.5), dx);
+            [a, b][k].compare(Direction::Eq, y).select(&share, 0.0)
+        }
+        // Neither 0⁰ nor a zero base may bring in an infinity.
+        (Power, 0) => {
+            let is_constant = a.compare(Direction::Eq, 0.0).binary(And, b.compare(Direction::Eq, 0.0));
+            dx * (b * is_constant.select(&Value::full(&a.ty, 1.0), a).binary(Power, b - 1.0))
+        }
+        (Power, _) => dx * (y * a.compare(Direction::Ne, 0.0).select(a, 1.0).unary(UnaryOp::Log)),
+        (Atan2, _) => dx * (if k == 0 { b.clone() } else { -a.clone() } / (a * a + b * b)),
+        (NextAfter | And | Or | Xor | ShiftLeft | ShiftRightLogical | ShiftRightArithmetic | Threefry, _) => {
+            unreachable!("{op} is never traced on floats")
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! Binding primitives. Nothing here checks its operands: the public operations have done so.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use frit_ir::Literal;
+use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction, UnaryOp};
+
+use super::{Body, Form, Prim, Product, Trips, Value, Windows, Write, bind, types};
+
+/// A value, or a number that stands for an array like the other operand.
+pub trait Operand {
+    fn like(self, other: &Value) -> Value;
+}
+
+impl Operand for Value {
+    fn like(self, _: &Value) -> Value {
+        self
+    }
+}
+
+impl Operand for &Value {
+    fn like(self, _: &Value) -> Value {
+        self.clone()
+    }
+}
+
+impl Operand for f64 {
+    fn like(self, other: &Value) -> Value {
+        Value::full(&other.ty, self)
+    }
+}
+
+impl Value {
+    pub fn bind(prim: Prim, operands: &[&Self], ty: ArrayType) -> Self {
+        bind(prim, operands.iter().copied().cloned().collect(), Vec::new(), vec![ty]).remove(0)
+    }
+
+    pub fn full(ty: &ArrayType, number: f64) -> Self {
+        Self::bind(Prim::Constant(Literal::from_floats(ty.dtype, [number])), &[], ty.clone())
+    }
+
+    pub fn zeros(ty: &ArrayType) -> Self {
+        Self::full(ty, 0.0)
+    }
+
+    pub fn from_bits(ty: &ArrayType, bits: u64) -> Self {
+        Self::bind(Prim::Constant(Literal::from_bits(ty.dtype, [bits])), &[], ty.clone())
+    }
+
+    pub fn iota(dtype: DType, shape: &[usize], dim: usize) -> Self {
+        Self::bind(Prim::Iota(dim), &[], ArrayType::new(dtype, shape))
+    }
+
+    /// Each element's place in row-major order.
+    pub fn positions(dtype: DType, shape: &[usize]) -> Self {
+        Self::iota(dtype, &[shape.iter().product()], 0).reshape(shape)
+    }
+
+    /// Whether each element's row compares so with its column.
+    pub fn triangle(shape: &[usize], direction: Direction) -> Self {
+        let [row, column] = [2, 1].map(|back| Self::iota(DType::I32, shape, shape.len() - back));
+        row.compare(direction, column)
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.ty.shape
+    }
+
+    pub fn rank(&self) -> usize {
+        self.ty.rank()
+    }
+
+    /// A primitive that gives this value's element type in another shape.
+    fn shaped(&self, prim: Prim, shape: &[usize]) -> Self {
+        Self::bind(prim, &[self], ArrayType::new(self.ty.dtype, shape))
+    }
+
+    pub fn apply(&self, prim: Prim) -> Self {
+        self.shaped(prim, self.shape())
+    }
+
+    pub fn unary(&self, op: UnaryOp) -> Self {
+        let dtype = if op == UnaryOp::IsFinite { DType::Bool } else { self.ty.dtype };
+        Self::bind(Prim::Unary(op), &[self], self.ty.with_dtype(dtype))
+    }
+
+    pub fn binary(&self, op: BinaryOp, other: impl Operand) -> Self {
+        Self::bind(Prim::Binary(op), &[self, &other.like(self)], self.ty.clone())
+    }
+
+    pub fn compare(&self, direction: Direction, other: impl Operand) -> Self {
+        Self::bind(Prim::Compare(direction), &[self, &other.like(self)], self.ty.with_dtype(DType::Bool))
+    }
+
+    pub fn select(&self, if_true: &Self, if_false: impl Operand) -> Self {
+        Self::bind(Prim::Select, &[self, if_true, &if_false.like(if_true)], if_true.ty.clone())
+    }
+
+    pub fn convert(&self, dtype: DType) -> Self {
+        if dtype == self.ty.dtype {
+            self.clone()
+        } else {
+            Self::bind(Prim::Convert, &[self], self.ty.with_dtype(dtype))
+        }
+    }
+
+    /// Dimension `i` becomes `dims[i]`, and is stretched if it has size 1.
+    pub fn broadcast(&self, dims: impl IntoIterator<Item = usize>, shape: &[usize]) -> Self {
+        let kept = dims.into_iter().zip(self.shape()).filter(|&(dim, &size)| size == shape[dim]);
+        let (dims, sizes): (Dims, Dims) = kept.map(|(dim, &size)| (dim, size)).unzip();
+        if dims.len() == shape.len() { self.clone() } else { self.reshape(&sizes).shaped(Prim::Broadcast(dims), shape) }
+    }
+
+    /// Broadcasts as NumPy does, with the last dimensions aligned.
+    pub fn expand(&self, shape: &[usize]) -> Self {
+        self.broadcast(shape.len() - self.rank()..shape.len(), shape)
+    }
+
+    /// Broadcasts with the first dimensions aligned.
+    pub fn extend(&self, shape: &[usize]) -> Self {
+        self.broadcast(0..self.rank(), shape)
+    }
+
+    /// Undoes the change of shape that reducing `dims` made.
+    pub fn unreduce(&self, dims: &[usize], shape: &[usize]) -> Self {
+        self.broadcast((0..shape.len()).filter(|dim| !dims.contains(dim)), shape)
+    }
+
+    pub fn reshape(&self, shape: &[usize]) -> Self {
+        if shape == self.shape() { self.clone() } else { self.shaped(Prim::Reshape, shape) }
+    }
+
+    /// Adds a dimension of size 1.
+    pub fn insert_dim(&self, dim: usize) -> Self {
+        self.reshape(&[&self.shape()[..dim], &[1], &self.shape()[dim..]].concat())
+    }
+
+    pub fn transpose(&self, permutation: impl IntoIterator<Item = usize>) -> Self {
+        let permutation: Dims = permutation.into_iter().collect();
+        let shape: Dims = permutation.iter().map(|&dim| self.shape()[dim]).collect();
+        if permutation.is_sorted() { self.clone() } else { self.shaped(Prim::Transpose(permutation), &shape) }
+    }
+
+    /// Exchanges the dimensions `start..middle` with `middle..end`.
+    pub fn rotate(&self, start: usize, middle: usize, end: usize) -> Self {
+        self.transpose((0..start).chain(middle..end).chain(start..middle).chain(end..self.rank()))
+    }
+
+    /// Transposes each matrix.
+    pub fn t(&self) -> Self {
+        self.rotate(self.rank() - 2, self.rank() - 1, self.rank())
+    }
+
+    pub fn slice(&self, starts: &[usize], shape: &[usize]) -> Self {
+        if shape == self.shape() { self.clone() } else { self.shaped(Prim::Slice(starts.into()), shape) }
+    }
+
+    pub fn pad(&self, starts: &[usize], shape: &[usize]) -> Self {
+        self.shaped(Prim::Pad(starts.into()), shape)
+    }
+
+    pub fn gather(&self, starts: &Self, windows: &Windows) -> Self {
+        let shape = [&starts.shape()[..starts.rank() - 1], &windows.sizes].concat();
+        Self::bind(Prim::Gather(windows.clone()), &[self, starts], ArrayType::new(self.ty.dtype, &shape))
+    }
+
+    pub fn scatter(&self, starts: &Self, updates: &Self, windows: &Windows, write: Write) -> Self {
+        Self::bind(Prim::Scatter(windows.clone(), write), &[self, starts, updates], self.ty.clone())
+    }
+
+    /// The nearest starts whose windows lie inside an array of this shape.
+    pub fn clamp_starts(&self, windows: &Windows, shape: &[usize]) -> Self {
+        let last = windows.dims.iter().map(|&dim| (shape[windows.batch + dim] - windows.sizes[dim]) as u64);
+        let ty = ArrayType::new(self.ty.dtype, &[windows.dims.len()]);
+        let last = Self::bind(Prim::Constant(Literal::from_bits(ty.dtype, last)), &[], ty);
+        self.binary(BinaryOp::Maximum, 0.0).binary(BinaryOp::Minimum, last.expand(self.shape()))
+    }
+
+    pub fn reduce(&self, op: BinaryOp, dims: impl IntoIterator<Item = usize>) -> Self {
+        let dims: Dims = dims.into_iter().collect();
+        let shape: Dims = (0..self.rank()).filter(|dim| !dims.contains(dim)).map(|dim| self.shape()[dim]).collect();
+        if dims.is_empty() { self.clone() } else { self.shaped(Prim::Reduce(op, dims), &shape) }
+    }
+
+    pub fn any(&self) -> Self {
+        self.reduce(BinaryOp::Or, 0..self.rank())
+    }
+
+    pub fn dot(&self, other: &Self, product: Product, dtype: DType) -> Self {
+        let sizes = || product.operands.iter().flatten().zip(self.shape().iter().chain(other.shape()));
+        let size = |label| *sizes().find(|pair| pair.0 == label).expect("an operand has the label").1;
+        let ty = ArrayType { dtype, shape: product.result.iter().map(size).collect() };
+        Self::bind(Prim::Dot(product), &[self, other], ty)
+    }
+
+    /// The products of matrices that have the same batch dimensions.
+    pub fn matmul(&self, other: &Self) -> Self {
+        let batch = self.rank() - 2;
+        let labels = |last: [usize; 2]| (0..batch).chain(last.map(|label| batch + label)).collect();
+        let product = Product { operands: [labels([0, 1]), labels([1, 2])], result: labels([0, 2]), is_fast: false };
+        self.dot(other, product, self.ty.dtype)
+    }
+
+    pub fn solve(&self, form: Form, right: &Self) -> Self {
+        Self::bind(Prim::Solve(form), &[self, right], right.ty.clone())
+    }
+
+    /// Zeros in the part of each matrix that the form does not read.
+    pub fn keep(&self, form: Form) -> Self {
+        match form {
+            Form::General => self.clone(),
+            Form::Lower => Self::triangle(self.shape(), Direction::Ge).select(self, 0.0),
+            Form::Upper => Self::triangle(self.shape(), Direction::Le).select(self, 0.0),
+        }
+    }
+}
+
+pub fn concatenate(pieces: Vec<Value>, dim: usize) -> Value {
+    let mut ty = pieces[0].ty.clone();
+    ty.shape[dim] = pieces.iter().map(|piece| piece.shape()[dim]).sum();
+    bind(Prim::Concatenate(dim), pieces, Vec::new(), vec![ty]).remove(0)
+}
+
+pub fn barrier(values: Vec<Value>, in_loops: bool) -> Vec<Value> {
+    let types = types(&values);
+    bind(Prim::Barrier { in_loops }, values, Vec::new(), types)
+}
+
+/// The type of `length` layers of another.
+pub fn stacked(layer: &ArrayType, length: usize) -> ArrayType {
+    ArrayType::new(layer.dtype, &[&[length], &layer.shape[..]].concat())
+}
+
+/// The type of a layer of a stack.
+pub fn layer(stack: &ArrayType) -> ArrayType {
+    ArrayType::new(stack.dtype, &stack.shape[1..])
+}
+
+/// Records a step, and binds the scan of it.
+pub fn scan(trips: Trips, operands: Vec<Value>, step: impl FnOnce(Vec<Value>) -> Vec<Value>) -> Vec<Value> {
+    let (carries, stacks) = operands.split_at(trips.carries);
+    let params = [types(carries), stacks.iter().map(|stack| layer(&stack.ty)).collect()].concat();
+    bind_scan(trips, operands, super::body(&params, step))
+}
+
+pub fn bind_scan(trips: Trips, operands: Vec<Value>, step: Body) -> Vec<Value> {
+    let (carried, layers) = step.results.split_at(trips.carries);
+    let results = [types(carried), layers.iter().map(|layer| stacked(&layer.ty, trips.length)).collect()].concat();
+    bind(Prim::Scan(trips), operands, vec![step], results)
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident $op:ident),*) => {$(
+        impl<R: Operand> $trait<R> for &Value {
+            type Output = Value;
+
+            fn $method(self, other: R) -> Value {
+                self.binary(BinaryOp::$op, other)
+            }
+        }
+
+        impl<R: Operand> $trait<R> for Value {
+            type Output = Value;
+
+            fn $method(self, other: R) -> Value {
+                self.binary(BinaryOp::$op, other)
+            }
+        }
+    )*};
+}
+operators!(Add add Add, Sub sub Subtract, Mul mul Multiply, Div div Divide);
+
+impl Neg for Value {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        self.unary(UnaryOp::Negate)
+    }
+}
