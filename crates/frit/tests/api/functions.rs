@@ -1,0 +1,125 @@
+//! A function for each operation that has a derivative or a batching rule, which the property tests go through.
+
+use frit::{Array, Key, barrier, checkpoint, concatenate, cond, fori_loop, scan, stack, while_loop, window};
+
+pub type F = Array<f64>;
+
+pub struct Function {
+    pub name: &'static str,
+    /// A word for each argument, with a letter for each axis. A letter stands for a random size of at least 2.
+    pub shapes: &'static str,
+    /// The elements of its arguments lie between 0.25 and 1.25.
+    pub apply: fn(&[F]) -> F,
+}
+
+macro_rules! functions {
+    ($($shapes:literal: |$($x:ident),*| $body:expr;)*) => {
+        &[$(Function {
+            name: stringify!($body),
+            shapes: $shapes,
+            apply: |arguments| {
+                let [$($x),*] = arguments else { panic!("the wrong number of arguments") };
+                $body
+            },
+        }),*]
+    };
+}
+
+/// Indices from -1 to 4 that depend on data, so that some repeat and some are outside.
+fn places(x: &F) -> Array<i32> {
+    (x * 6.0 - 2.5).floor().cast()
+}
+
+fn definite(x: &F) -> F {
+    x + Array::eye(x.shape()[x.shape().len() - 1]) * 4.0
+}
+
+pub const ELEMENTWISE: &[Function] = functions! {
+    "a": |x| -x;
+    "a": |x| (x - 0.75).abs();
+    "a": |x| (x - 0.75).sign() * x;
+    "a": |x| (x * 3.0).floor() * x + (x * 3.0).ceil() + (x * 3.0).round();
+    "a": |x| x.sqrt();
+    "a": |x| x.rsqrt();
+    "a": |x| (x - 2.0).cbrt();
+    "a": |x| x.exp();
+    "a": |x| x.exp2();
+    "a": |x| x.exp_m1();
+    "a": |x| x.ln();
+    "a": |x| x.log2();
+    "a": |x| x.ln_1p();
+    "a": |x| x.sin();
+    "a": |x| x.cos();
+    "a": |x| (x * 0.5).tan();
+    "a": |x| x.tanh();
+    "a": |x| x.erf();
+    "a": |x| x.powi(5) + (x + 1.0).powi(-2) + x.powi(0);
+    "ab b": |x, y| x + y;
+    "a a": |x, y| x - y;
+    "a b": |x, y| x.insert_axis(1) * y;
+    "ab -": |x, y| x / (y + 0.5);
+    "a a": |x, y| (x * 3.0) % y;
+    "a a": |x, y| x.maximum(y);
+    "a a": |x, y| x.minimum(y);
+    "a a": |x, y| x.powf(y);
+    "a a": |x, y| (x - 1.5).atan2(y);
+    "a a a": |x, y, z| (x.lt(0.75) ^ !y.ge(z) & x.is_finite()).select(y, z);
+    "a a": |x, y| ((places(x) << 2 | places(y)) >> 1).cast::<f64>() * x;
+    "a -": |x, y| Key::new((y * 99.0).cast::<u64>()).normal::<f64>(x.shape()) * x;
+};
+
+pub const STRUCTURAL: &[Function] = functions! {
+    "ab": |x| x.reshape(&[x.shape()[1], 1, x.shape()[0]]).broadcast_to(&[2, x.shape()[1], 3, x.shape()[0]]);
+    "abc": |x| x.transpose(&[2, 0, 1]);
+    "ab": |x| x.flip(1);
+    "ab cb": |x, y| concatenate(&[x.clone(), Array::full(x.shape(), 1.0), y.clone()], 0);
+    "a a": |x, y| stack(&[x.clone(), y.clone(), x.clone()]);
+    "abc": |x| x.at((1, 1..));
+    "ab c": |x, i| x.at(places(i));
+    "abc d d": |x, i, j| x.at((.., places(i), places(j)));
+    "ab -": |x, i| x.at((1.., window(&places(i), 2)));
+    "ab a": |x, y| x.set((.., 1), y);
+    "ab - b": |x, i, y| x.set(places(i), y);
+    "ab cd cdb": |x, i, y| x.set(places(i), y);
+    "ab c ac": |x, i, y| x.add_at((.., places(i)), y);
+    "a c -": |x, i, y| x.set(window(&places(i), 2), y);
+    "abc": |x| x.sum_axis(1) + x.mean();
+    "ab": |x| x.max_axis(0) + x.max();
+    "ab": |x| x.min_axis(1);
+    "ab": |x| x.at((x.argmax(0), x.argmin(0))) * x.gt(0.5).all_axis(0).cast::<f64>();
+    "ab": |x| x.cumsum(1);
+    "aa": |x| x.diagonal();
+    "a a": |x, y| x.matmul(y) * 0.25;
+    "ab bc": |x, y| x.matmul(y) * 0.25;
+    "dab b": |x, y| x.matmul(y) * 0.25;
+    "ab dbc": |x, y| x.matmul(y) * 0.25;
+    "dab dbc": |x, y| x.matmul(y) * 0.25;
+};
+
+pub const SOLVES: &[Function] = functions! {
+    "aa": |x| definite(x).cholesky();
+    "aa a": |x, y| definite(x).flip(0).solve(y);
+    "aa ab": |x, y| definite(x).solve_lower(y);
+    "baa a": |x, y| definite(x).solve_upper(y);
+};
+
+pub const CONTROL: &[Function] = functions! {
+    "a a": |x, y| barrier((x.sin(), y.clone())).0 * y;
+    "a a": |x, y| checkpoint(|x: F| (&x * y).sin() * x)(x.exp());
+    "a a -": |x, y, z| cond(z.lt(0.75), || x * y, || y.sin());
+    "a a -": |x, y, z| cond(z.ge(0.75), || x.clone(), || Array::zeros(y.shape()));
+    "a -": |x, y| fori_loop(0..3, (x.clone(), x.ln()), |i, (u, v)| (v * y + i.cast::<f64>(), u.sin())).0;
+    "b ab -": |x, y, z| {
+        let (last, ys) = scan(x.clone(), y.clone(), |state, y| ((&state * z + y).sin(), state));
+        last + ys
+    };
+    "ab": |x| scan((Array::from(0), Array::from(1.0)), x.clone(), |(n, s), x| ((&n + 1, x.at(&n) * &s), s)).1;
+    "ab": |x| scan(Array::from(0.5), x.clone(), |s, row| scan(s, row, |s, x| ((s * &x).cos(), x))).0;
+    "a -": |x, y| scan(y.clone(), x.clone(), |s, x| (cond(x.lt(0.75), || &s * &x, || checkpoint(|s: F| s.sin())(s.clone())), ())).0;
+};
+
+/// Reverse mode does not go through these.
+pub const WHILE_LOOPS: &[Function] = functions! {
+    "a a": |x, y| while_loop((Array::from(0), x.clone()), |(n, _)| n.lt(3), |(n, u)| (n + 1, (u * y).sin())).1;
+    "- a": |x, y| while_loop((x.clone(), y.clone()), |(t, _)| t.lt(2.0), |(t, u)| (&t * 1.5, (u * t).sin())).1;
+};
