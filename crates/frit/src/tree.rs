@@ -100,19 +100,22 @@ for_tuples!(tuple_tree);
 ///
 /// ```
 /// # use frit::Array;
-/// let weights = vec![Array::from(1.0), Array::from(2.0)];
+/// let weights = vec![Array::from(1.0f32), Array::from(2.0)];
 /// let stepped = frit::zip_with(&weights, &weights, |w: Array<f32>, slope| w - slope * 0.5);
 /// assert_eq!(stepped[1].to_scalar()?, 1.0);
 /// # Ok::<(), frit::Error>(())
 /// ```
 #[track_caller]
 pub fn zip_with<A: Tree, T: Element>(a: &A, b: &A, mut f: impl FnMut(Array<T>, Array<T>) -> Array<T>) -> A {
-    let ((_, lengths), (others, other_lengths)) = (flatten(a), flatten(b));
+    let site = Location::caller();
+    let ((leaves, lengths), (others, other_lengths)) = (flatten(a), flatten(b));
+    let is_other = |leaf: &Leaf| leaf.as_ref().is_ok_and(|value| value.ty.dtype != T::DTYPE);
+    let refuse = |why: String| fill(a, Err(trace::fail_at(site, why)));
     if lengths != other_lengths {
-        return fill(
-            a,
-            Err(trace::fail_at(Location::caller(), "the two trees differ in the length of a Vec or Option")),
-        );
+        return refuse("the two trees differ in the length of a Vec or Option".into());
+    }
+    if !leaves.is_empty() && leaves.iter().all(is_other) {
+        return refuse(format!("the trees hold no array of {}", T::DTYPE));
     }
     let mut others = others.into_iter();
     map(a, |dtype, leaf| match others.next() {

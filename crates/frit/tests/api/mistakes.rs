@@ -80,6 +80,7 @@ fn each_transformation_checks_its_function() {
         "after a step differ: f32[2,3] and f32[3,2]": |x| fori_loop(0..2, x, |_, x| x.t());
         "length of a Vec": |x| while_loop(vec![x], |_| true.into(), |_| vec![]);
         "must be a scalar": |x| while_loop(x, |x| x.lt(0.0), |x| x);
+        "no array of f64": |x| frit::zip_with(&x, &x, |a: Array<f64>, b| a + b);
         "two branches differ": |x| cond(true, || x.t(), || x.clone());
     }
 }
