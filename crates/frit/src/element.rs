@@ -7,7 +7,8 @@ use frit_ir::Literal;
 use frit_types::DType;
 use half::{bf16, f16};
 
-/// What an [`Array`](crate::Array) can hold: `bool`, integers of 8 to 64 bits, [`f16`](struct@f16), [`bf16`], `f32` and `f64`.
+/// What an [`Array`](crate::Array) can hold: `bool`, integers of 8 to 64 bits, [`f16`](struct@f16), [`bf16`], `f32` and
+/// `f64`.
 pub trait Element: Stored + Copy + Debug + PartialOrd + Send + Sync + 'static {}
 
 /// The elements that have arithmetic: all but `bool`. Integers wrap around.

@@ -4,7 +4,8 @@ use std::fmt;
 
 use frit_compile::{Compiled, KernelSummary};
 
-/// The plan of a compiled function, from [`Jit::explain`](crate::Jit::explain). It prints a line for each kernel and note.
+/// The plan of a compiled function, from [`Jit::explain`](crate::Jit::explain). It prints a line for each kernel and
+/// note.
 #[derive(Clone, Debug)]
 pub struct Explanation {
     kernels: Vec<CompiledKernel>,

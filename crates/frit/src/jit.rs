@@ -30,8 +30,8 @@ pub struct Jit<'f, A, B> {
 impl<A: Tree, B: Tree> Jit<'_, A, B> {
     /// Starts the function on the device. An array of which no clone is left may be updated in place.
     ///
-    /// Inside another trace, the function becomes part of that one. The call then succeeds, and any mistakes are reported with
-    /// the rest of that trace's.
+    /// Inside another trace, the function becomes part of that one. The call then succeeds, and any mistakes are
+    /// reported with the rest of that trace's.
     #[track_caller]
     pub fn call(&self, argument: A) -> Result<B> {
         self.programs.call(Location::caller(), 0, argument, &self.f)

@@ -148,7 +148,8 @@ fn on_basis(ty: &ArrayType, map: impl FnOnce(Vec<Value>) -> Vec<Value>) -> Value
     images.reshape(&[&ty.shape, &images.shape()[1..]].concat())
 }
 
-/// Applies a function along the first axis of every array of its argument. What it captures is shared by the whole batch.
+/// Applies a function along the first axis of every array of its argument. What it captures is shared by the whole
+/// batch.
 ///
 /// ```
 /// # use frit::Array;
@@ -198,7 +199,8 @@ pub fn checkpoint<A: Tree, B: Tree>(f: impl Fn(A) -> B) -> impl Fn(A) -> B {
     }
 }
 
-/// The same arrays. No rewrite or fusion crosses this point, in derivatives either. A loop that holds it runs on the host.
+/// The same arrays. No rewrite or fusion crosses this point, in derivatives either. A loop that holds it runs on the
+/// host.
 #[track_caller]
 pub fn barrier<A: Tree>(x: A) -> A {
     trace::stage_tree(Location::caller(), || {

@@ -221,8 +221,8 @@ impl<T: Element> Array<T> {
         Self::build(|| self.value().and_then(|x| Selection::new(&x.ty, index.picks())?.read(&x)))
     }
 
-    /// A copy with new elements at an [`Index`]. An array's index that is outside is skipped, and of two that are equal the
-    /// later wins. Under [`jit`](crate::jit), nothing is copied if the old array is not used again.
+    /// A copy with new elements at an [`Index`]. An array's index that is outside is skipped, and of two that are equal
+    /// the later wins. Under [`jit`](crate::jit), nothing is copied if the old array is not used again.
     #[track_caller]
     #[must_use = "the array itself does not change"]
     pub fn set(&self, index: impl Index, elements: impl Into<Self>) -> Self {

@@ -63,8 +63,8 @@ impl<T: Float> Array<T> {
         Array::build(|| matmul(self.value(), other.value(), DType::F32, true))
     }
 
-    /// The lower triangular `l` whose `l lᵀ` is the symmetric part of this matrix. If that is not positive definite, the
-    /// last element is NaN, and any other may be.
+    /// The lower triangular `l` whose `l lᵀ` is the symmetric part of this matrix. If that is not positive definite,
+    /// the last element is NaN, and any other may be.
     ///
     /// ```
     /// # use frit::Array;

@@ -25,9 +25,9 @@ use crate::{Element, Number, program};
 
 /// An immutable array of any shape. A clone shares its data.
 ///
-/// Outside a trace it lives on the device, and each operation runs as a small program of its own. Inside one it has a shape
-/// and no data. An operation that goes wrong gives a *failed* array, whose error comes out of the [`jit`](crate::jit) call, or
-/// when it or anything made from it is read.
+/// Outside a trace it lives on the device, and each operation runs as a small program of its own. Inside one it has a
+/// shape and no data. An operation that goes wrong gives a *failed* array, whose error comes out of the
+/// [`jit`](crate::jit) call, or when it or anything made from it is read.
 ///
 /// Operands broadcast as in NumPy, and may be arrays, references to them, or plain elements.
 ///

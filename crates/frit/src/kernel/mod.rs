@@ -19,8 +19,9 @@ const MOST_PROGRAMS: usize = 1 << 30;
 
 /// A closure that runs once for each index of a range, in any order and at once, on any device.
 ///
-/// It gets its index, and a [`Ref`] to each array of the launch. It computes with [`Array`]s, which are here scalars, small
-/// vectors and tiles, and with [`cond`](crate::cond) and the loops. Frit gives each index a thread, or for tiles a group of them.
+/// It gets its index, and a [`Ref`] to each array of the launch. It computes with [`Array`]s, which are here scalars,
+/// small vectors and tiles, and with [`cond`](crate::cond) and the loops. Frit gives each index a thread, or for tiles
+/// a group of them.
 ///
 /// ```
 /// use frit::{Array, Kernel, Number, Ref};
@@ -54,11 +55,11 @@ impl<'f, R: Refs> Kernel<'f, R> {
         Self { block_size: Some(threads), programs: Programs::new("kernel"), ..self }
     }
 
-    /// Runs the indices `0..count`, waits for them, and gives the arrays as they are afterwards. An array that is written is
-    /// copied first if a clone of it is left.
+    /// Runs the indices `0..count`, waits for them, and gives the arrays as they are afterwards. An array that is
+    /// written is copied first if a clone of it is left.
     ///
-    /// An access outside an array touches nothing, and makes the launch fail. Inside a trace, the launch becomes part of that
-    /// trace, and it is that call which fails.
+    /// An access outside an array touches nothing, and makes the launch fail. Inside a trace, the launch becomes part
+    /// of that trace, and it is that call which fails.
     #[track_caller]
     pub fn launch(&self, count: usize, arrays: R::Arrays) -> Result<R::Arrays> {
         self.programs.call(Location::caller(), count, arrays, |arrays| self.bind(count, &arrays))

@@ -13,7 +13,8 @@ use crate::{Array, Element, Index, Number};
 
 /// An array in device memory, as a [`Kernel`](crate::Kernel) sees it.
 ///
-/// One index's accesses happen in their order. Two indices may touch one element only if both load it, or both use atomics.
+/// One index's accesses happen in their order. Two indices may touch one element only if both load it, or both use
+/// atomics.
 #[derive(Clone)]
 pub struct Ref<T>(pub(super) Array<T>);
 
@@ -64,7 +65,8 @@ macro_rules! atomics {
 }
 
 impl<T: Element> Elements<T> {
-    /// Skips the elements where the mask is false, which may then lie outside the array. A skipped element reads as zero.
+    /// Skips the elements where the mask is false, which may then lie outside the array. A skipped element reads as
+    /// zero.
     #[track_caller]
     pub fn masked(self, mask: impl Into<Array<bool>>) -> Self {
         let mask = mask.into();

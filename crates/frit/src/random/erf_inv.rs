@@ -5,7 +5,8 @@ use frit_types::{DType, Direction, UnaryOp};
 
 use crate::trace::Value;
 
-/// For `w = -ln(1 - x²)` below a limit, `erfinv(x) / x` as a polynomial in the distance of `w`, or its root, from a centre.
+/// For `w = -ln(1 - x²)` below a limit, `erfinv(x) / x` as a polynomial in the distance of `w`, or its root, from a
+/// centre.
 struct Piece {
     below: f64,
     in_root: bool,

@@ -14,7 +14,8 @@ use crate::error::Result;
 use crate::trace::{Prim, Value, require};
 use crate::{Array, Float, Integer, Tree};
 
-/// The state of a random number generator. One key always gives the same numbers, so [`split`](Self::split) it for more.
+/// The state of a random number generator. One key always gives the same numbers, so [`split`](Self::split) it for
+/// more.
 ///
 /// Keys, integers and uniform numbers have the bits that JAX's have, and normal ones agree to rounding.
 ///

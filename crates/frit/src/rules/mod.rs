@@ -1,8 +1,8 @@
 //! The transformations of traced bodies.
 //!
-//! Each reads a [`Body`] and binds new nodes in the open frame. All they bind is primitives, so they compose to any order.
-//! A primitive has one rule in [`linearise`] and one in [`batch`]; a linear one has a third in [`transpose`], which makes
-//! reverse mode out of forward mode. Nodes that a transformation's inputs do not [`reach`] are copied.
+//! Each reads a [`Body`] and binds new nodes in the open frame. All they bind is primitives, so they compose to any
+//! order. A primitive has one rule in [`linearise`] and one in [`batch`]; a linear one has a third in [`transpose`],
+//! which makes reverse mode out of forward mode. Nodes that a transformation's inputs do not [`reach`] are copied.
 
 mod batch;
 mod linearise;

@@ -1,8 +1,8 @@
 //! Reverse mode, as the transpose of forward mode.
 //!
 //! In a linearised body, the values that the tangents reach are *linear*, and the others are *known*. The forward sweep
-//! computes the known ones. The backward sweep takes the linear nodes from last to first, and sends the *cotangent* of each
-//! result to the linear operands.
+//! computes the known ones. The backward sweep takes the linear nodes from last to first, and sends the *cotangent* of
+//! each result to the linear operands.
 //!
 //! Nothing is kept from inside a body: the backward sweep computes its known values again. So a scan stores only its
 //! carries, which on a device with more arithmetic than bandwidth is the better trade.
@@ -219,7 +219,8 @@ impl Given {
     }
 }
 
-/// The cotangent of the linear operand `k`, from that of the result. Of a linear operand, only the type is there to use.
+/// The cotangent of the linear operand `k`, from that of the result. Of a linear operand, only the type is there to
+/// use.
 fn rule(prim: &Prim, x: &[Value], k: usize, ct: &Value) -> Value {
     let ty = &x[k].ty;
     match prim {

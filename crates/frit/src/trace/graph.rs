@@ -69,8 +69,8 @@ pub enum Prim {
         in_loops: bool,
     },
 
-    /// Operands: the carries, then stacks with a layer for each trip. The body goes from the carries and a layer of each stack to
-    /// the carries and a layer of each further result.
+    /// Operands: the carries, then stacks with a layer for each trip. The body goes from the carries and a layer of
+    /// each stack to the carries and a layer of each further result.
     Scan(Trips),
     /// Operands: the carries. Bodies, which both take them: the test, the step.
     While,

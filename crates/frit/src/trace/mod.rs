@@ -1,8 +1,8 @@
 //! Tracing: running a Rust function on arrays that have a type and no data, to record what it does.
 //!
 //! Each thread has a stack of open *frames*, one for each [`Body`] that is being recorded. The outermost is the *root*,
-//! which becomes a program. Primitives are only ever bound inside a frame: an operation on arrays outside any trace opens
-//! a root of its own, and runs it at once ([`stage`]).
+//! which becomes a program. Primitives are only ever bound inside a frame: an operation on arrays outside any trace
+//! opens a root of its own, and runs it at once ([`stage`]).
 //!
 //! An operator cannot return an error, so a mistake gives a *failed* array, which fails whatever is made from it. The
 //! root also collects each mistake, so that they are reported together, those in unused arrays too.
@@ -30,7 +30,8 @@ struct Tracer {
 }
 
 thread_local! {
-    static TRACER: RefCell<Tracer> = const { RefCell::new(Tracer { frames: Vec::new(), site: Location::caller(), mistakes: None }) };
+    static TRACER: RefCell<Tracer> =
+        const { RefCell::new(Tracer { frames: Vec::new(), site: Location::caller(), mistakes: None }) };
 }
 
 /// Fails the enclosing function with a message at the present site, unless the condition holds.
@@ -148,8 +149,9 @@ pub fn body(params: &[ArrayType], build: impl FnOnce(Vec<Value>) -> Vec<Value>) 
     record(params, |params| Ok(build(params))).expect("only a root fails of itself")
 }
 
-/// Records a user's function, whose argument has the structure of `like` and leaves of these types. If there is an error in
-/// place of the types the function still runs, on failed arrays, since only it knows the structure of its result.
+/// Records a user's function, whose argument has the structure of `like` and leaves of these types. If there is an
+/// error in place of the types the function still runs, on failed arrays, since only it knows the structure of its
+/// result.
 pub fn function<A: Tree, B: Tree>(
     like: &A,
     types: Result<Vec<ArrayType>>,
@@ -166,8 +168,8 @@ pub fn function<A: Tree, B: Tree>(
     (result.expect("the function has run"), body)
 }
 
-/// Serves a user's call: adds its nodes to the open trace, or else runs them as a program of their own. The first thing that
-/// `build` gives is passed through.
+/// Serves a user's call: adds its nodes to the open trace, or else runs them as a program of their own. The first thing
+/// that `build` gives is passed through.
 pub fn stage<T>(site: Site, build: impl FnOnce() -> (T, Result<Vec<Value>>)) -> (T, Result<Vec<Value>>) {
     set_site(site);
     if is_tracing() {

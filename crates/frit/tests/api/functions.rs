@@ -115,7 +115,10 @@ pub const CONTROL: &[Function] = functions! {
     };
     "ab": |x| scan((Array::from(0), Array::from(1.0)), x.clone(), |(n, s), x| ((&n + 1, x.at(&n) * &s), s)).1;
     "ab": |x| scan(Array::from(0.5), x.clone(), |s, row| scan(s, row, |s, x| ((s * &x).cos(), x))).0;
-    "a -": |x, y| scan(y.clone(), x.clone(), |s, x| (cond(x.lt(0.75), || &s * &x, || checkpoint(|s: F| s.sin())(s.clone())), ())).0;
+    "a -": |x, y| {
+        let sine = checkpoint(|s: F| s.sin());
+        scan(y.clone(), x.clone(), |s, x| (cond(x.lt(0.75), || &s * &x, || sine(s.clone())), ())).0
+    };
 };
 
 /// Reverse mode does not go through these.

@@ -88,11 +88,13 @@ fn each_transformation_checks_its_function() {
 #[test]
 fn kernels_are_not_transformed() {
     let kernel = Kernel::new(|i, x: Ref<f32>| x.at(&i).store(1.0));
+    let nested = Kernel::new(|_, x: Ref<f32>| x.at(0).store(kernel.launch(1, x.at(1).load()).unwrap()));
+    let mapped = Kernel::new(|_, x: Ref<f32>| vmap(|i: Array<i32>| x.at(i).store(0.0))([0].into()));
     refused! {
         "no derivative": grad(|x| kernel.launch(1, x).unwrap().sum());
         "under vmap": vmap(|x| kernel.launch(1, x).unwrap());
-        "launch another": |x| Kernel::new(|_, x: Ref<f32>| x.at(0).store(kernel.launch(1, x.at(1).load()).unwrap())).launch(1, x).unwrap();
-        "cannot access": |x| Kernel::new(|_, x: Ref<f32>| vmap(|i: Array<i32>| x.at(i).store(0.0))([0].into())).launch(1, x).unwrap();
+        "launch another": |x| nested.launch(1, x).unwrap();
+        "cannot access": |x| mapped.launch(1, x).unwrap();
     }
 }
 

@@ -92,7 +92,8 @@ impl Lowering {
         if !test.nodes.iter().any(Node::has_effects) {
             return self.repeat(node, x, |this, x| this.inline(test, x)[0], |this, x| this.inline(step, x));
         }
-        // A condition can change nothing, so this test comes before the loop and ends each trip, and its answer is carried.
+        // A condition can change nothing, so this test comes before the loop and ends each trip, and its answer is
+        // carried.
         let tested = |this: &mut Self, x: Vec<Ir>| [x.clone(), this.inline(test, &x)].concat();
         let (answer, initial) = (x.len(), tested(self, x));
         let step = |this: &mut Self, x: &[Ir]| {

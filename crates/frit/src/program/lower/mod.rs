@@ -18,7 +18,8 @@ type Ir = frit_ir::Value;
 /// Where the verdict (see [`control`]) is kept among the values.
 const VERDICT: Id = Id(u64::MAX);
 
-/// The program, which takes the root's parameters and then what it captures. Also the error of each check, from number 1.
+/// The program, which takes the root's parameters and then what it captures. Also the error of each check, from number
+/// 1.
 pub fn lower(root: &Body, name: &str) -> (Program, Vec<Error>) {
     let mut this = Lowering::default();
     let has_checks = root.nested().iter().any(|node| matches!(node.prim, Prim::Check(_)));
