@@ -71,6 +71,7 @@ impl Warp<'_> {
                 self.regs[to][lane] = self.regs[value][source];
             }
             Stmt::Barrier(_) | Stmt::Poll | Stmt::If { .. } | Stmt::Loop { .. } => {}
+            _ => panic!("these tests' kernels have no such statement"),
         }
     }
 
@@ -88,6 +89,7 @@ impl Warp<'_> {
             Expr::Select(condition, a, b) => bits(if bits(condition) == 1 { a } else { b }),
             Expr::Cast(cast, a) => eval::cast(cast, types[a], types[to], bits(a)),
             Expr::Get(var) => self.vars[var][lane],
+            Expr::Pair(factor, a, b) => eval::pair(factor, bits(a), bits(b)),
         }
     }
 
