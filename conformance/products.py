@@ -47,7 +47,7 @@ class Case:
         rng = np.random.default_rng(seed)
 
         def size() -> int:
-            return int([rng.integers(1, 257), 8 * rng.integers(1, 33), 2 ** rng.integers(4, 9), 64][rng.integers(4)])
+            return int(rng.choice([rng.integers(1, 257), 8 * rng.integers(1, 33), 2 ** rng.integers(4, 9), 64]))
 
         def flags(chance: float) -> tuple[bool, ...]:
             return tuple(bool(flag) for flag in rng.random(factors) < chance)

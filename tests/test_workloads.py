@@ -2,6 +2,7 @@
 
 import jax
 import pytest
+from jax.experimental import pallas as pl
 from support import ROOT, load, on_frit, on_xla
 
 import frit
@@ -25,15 +26,20 @@ PALLAS = [name for name, workload in bench.WORKLOADS.items() if workload.family 
     [pytest.param(name, marks=[pytest.mark.both_versions] if name in BOTH_VERSIONS else []) for name in NAMES]
     + [pytest.param(name, marks=pytest.mark.devices("cpu", "gpu")) for name in DENSE + PALLAS],
 )
-def test_small_size_agrees_with_xla(name):
+def test_small_size_agrees_with_xla(name, monkeypatch):
     workload = bench.WORKLOADS[name]
-    with jax.enable_x64(workload.x64):
-        case = workload.build(False)
-        got, want = (
-            [bench.sketch(output) for output in jax.tree.leaves(case.view(run(case.fn, *case.args)))]
-            for run in (on_frit, on_xla)
-        )
-    assert bench.error(got, want) <= case.tol
+
+    def results(run):
+        with jax.enable_x64(workload.x64):
+            case = workload.build(False)
+            return [bench.sketch(x) for x in jax.tree.leaves(case.view(run(case.fn, *case.args)))], case.tol
+
+    got, tolerance = results(on_frit)
+    # XLA's CPU back end can only interpret a Pallas kernel.
+    call = pl.pallas_call
+    monkeypatch.setattr(pl, "pallas_call", lambda kernel, **spec: call(kernel, **spec | {"interpret": True}))
+    want, _ = results(on_xla)
+    assert bench.error(got, want) <= tolerance
 
 
 @pytest.mark.devices("sim", "gpu")

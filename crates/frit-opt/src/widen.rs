@@ -1,7 +1,8 @@
 //! Carries chains of arithmetic on 16-bit floats in `f32`.
 //!
-//! A result that only the next operation uses is not rounded. One that is used twice, and so may well be stored, still is, and
-//! so is every explicit conversion. Deciding this here, and never in a kernel, gives a value the same bits under every plan.
+//! A result that only the next operation uses is not rounded. One that is used twice, and so may well be stored, still
+//! is, and so is every explicit conversion. So are the operands of a subtraction: a value that is computed again must
+//! cancel against its stored maximum. Deciding this here, and never in a kernel, gives the same bits under every plan.
 
 use frit_ir::{Op, OpKind, Program, Region, Value, Values};
 use frit_types::{BinaryOp, DType, UnaryOp};
@@ -47,7 +48,8 @@ fn find(survey: &Survey, region: &Region, unrounded: &mut FxHashSet<Value>, last
         if matches!(op.kind, OpKind::While | OpKind::Case | OpKind::Grid { .. }) {
             op.regions.iter().for_each(|inner| find(survey, inner, unrounded, last));
         } else if is_arithmetic(survey, op) {
-            for &operand in op.operands.iter().filter(|operand| lone.contains(*operand)) {
+            let cancels = op.kind == OpKind::Binary(BinaryOp::Subtract);
+            for &operand in op.operands.iter().filter(|operand| !cancels && lone.contains(*operand)) {
                 unrounded.insert(operand);
                 last.insert(op.results[0]);
             }

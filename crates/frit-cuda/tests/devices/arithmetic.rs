@@ -200,7 +200,7 @@ fn wide_integers() {
 
 #[test]
 fn single_floats() {
-    check(Ty::F32, 32);
+    check(Ty::F32, 34);
 }
 
 #[test]
