@@ -17,7 +17,7 @@ enum Op {
 }
 
 impl Op {
-    /// Those that the verifier allows on `ty`.
+    /// Those that the verifier allows on `ty` for the oldest GPU, and so for all.
     fn all(ty: Ty) -> Vec<Self> {
         let casts = Cast::ALL.iter().flat_map(|&cast| Ty::ALL.iter().map(move |&to| Self::Cast(cast, to)));
         let ops = (Unary::ALL.iter().map(|&op| Self::Unary(op)))
@@ -30,7 +30,7 @@ impl Op {
                 let operands = operands(b, ty, 32);
                 op.build(b, operands);
             });
-            verify(&probe, &Target::nvidia(90)).is_ok()
+            verify(&probe, &Target::nvidia(75)).is_ok()
         };
         // The builder would fold these away with the cast that makes the operand, before the verifier saw them.
         let changes_width = |op: &Self| matches!(op, Self::Cast(Cast::Bits, to) if to.bits() != ty.bits());
@@ -200,7 +200,7 @@ fn wide_integers() {
 
 #[test]
 fn single_floats() {
-    check(Ty::F32, 34);
+    check(Ty::F32, 33);
 }
 
 #[test]
