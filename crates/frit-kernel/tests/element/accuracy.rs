@@ -17,6 +17,7 @@ const COUNT: usize = 10_000;
 pub const UNARY_BOUNDS: &[(UnaryOp, [f64; 2])] = &[
     (Exp, [1.0, 2.0]),
     (Exp2, [1.0, 2.0]),
+    (FlushedExp2, [1.0, 2.0]),
     (Expm1, [1.5, 1.5]),
     (Log, [1.5, 1.5]),
     (Log2, [1.5, 1.5]),
@@ -60,7 +61,9 @@ fn check(name: &str, case: &Case, bounds: [f64; 2]) {
             _ => bound,
         };
         let found = case.run(target);
-        let errors = (0..case.len()).map(|i| (ulp_error(case.to, found.float(i), exact.float(i)), i));
+        let may_flush = |i: usize| case.kind == OpKind::Unary(FlushedExp2) && exact.float(i) < f32::MIN_POSITIVE.into();
+        let judged = (0..case.len()).filter(|&i| !(may_flush(i) && found.float(i) == 0.0));
+        let errors = judged.map(|i| (ulp_error(case.to, found.float(i), exact.float(i)), i));
         let (error, i) = errors.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
         println!("{name} {} {} {error:.2}", case.to, target.name);
         let (found, exact) = (found.float(i), exact.float(i));

@@ -183,7 +183,7 @@ fn products_used_once_are_contracted() {
     assert_eq!(contracted("f32", "add(reshape(%p): [5,6], reshape(%c): [5,6])"), "reshape reshape reshape fma");
     assert_eq!(contracted("f32", "add(%p, %c), %p"), "multiply add");
     assert_eq!(contracted("f32", "subtract(%p, multiply(%b, %a))"), "multiply subtract");
-    assert_eq!(contracted("bf16", "add(%p, %c)"), "multiply add");
+    assert_eq!(contracted("bf16", "add(%p, %c)"), "convert convert convert fma convert");
 }
 
 #[test]
