@@ -60,7 +60,8 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
         let mut time = estimate.time;
         if group.layouts.len() > 1 {
             let Draft { kernel, counters, .. } = draft.clone().prefetched(layout, target, Distance::OneTrip);
-            time = finish::judge(&kernel, &counters, estimate, target) * layout.handicap(&group.axes);
+            time = finish::judge(&kernel, &counters, estimate, target)
+                * layout.handicap(&group.axes, group.has_programs().then_some(estimate.code));
             tracing::trace!("{layout:?}: estimated {:.1} us, judged {:.1} us", estimate.time / 1e3, time / 1e3);
         }
         if best.as_ref().is_none_or(|best| time < best.0) {

@@ -108,7 +108,9 @@ fn why_wide<'p>(graph: &Graph, group: &Group, layout: &Layout, stage: &Stage<'p>
     let stages = inside(stage);
     let part = |value: Value| -> Vec<usize> {
         let labels = group.labels.get(&value).copied().unwrap_or_default();
-        let size = |(dim, &size): (usize, &usize)| labels.axis(dim).map_or(size, |axis| layout.tile[axis]);
+        let size = |(dim, &size): (usize, &usize)| {
+            labels.axis(dim).map_or(size, |axis| size / group.axes[axis] * layout.tile[axis])
+        };
         graph.shape(value).iter().enumerate().map(size).collect()
     };
     // Stacks are left out: they stay in memory at any scope.

@@ -2,14 +2,18 @@
 //!
 //! The cuts depend on shapes alone, never on the device's size, so a sum has the same order on every run.
 //!
+//! A reduction over the rows of an array is *stitched* if the program also reduces or scans such an array along its rows.
+//! Its first pass then takes so few rows at a time that it can share their kernel, and the array is gone through once.
+//!
 //! Here too a large product is padded, if no tile would divide its rows or columns.
 
 use frit_ir::{DotDims, Literal, Op, OpKind, Program, Region, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Loc};
+use rustc_hash::FxHashSet;
 use smallvec::{SmallVec, smallvec};
 
 use crate::access;
-use crate::graph::{Graph, Splits, Types, simple_combiner};
+use crate::graph::{Graph, Splits, Types, is_view, simple_combiner};
 use crate::tiling::{MAX_SIDE, Sizes};
 
 /// About how many independent pieces a large device needs, if a thread takes each, and if a block does.
@@ -26,6 +30,14 @@ const MIN_WORK: usize = 1 << 16;
 const TILE: usize = 128;
 const TILES: usize = 256;
 
+/// The fewest elements worth stitching, the lengths of their rows, and the most that one piece has.
+const MIN_STITCHED: usize = 1 << 19;
+const STITCHED_ROWS: std::ops::RangeInclusive<usize> = 32..=4096;
+const STITCHED_PIECE: usize = 1 << 14;
+
+/// The most ops that wait to be needed. They keep their operands alive.
+const MAX_WAITING: usize = 32;
+
 /// The length of the pieces of a prefix scan.
 const SCAN_LENGTH: usize = 1024;
 
@@ -40,9 +52,13 @@ struct Cut {
 
 pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
     let mut splits = Splits::default();
-    let (mut cuts, mut awkward) = (vec![], vec![]);
+    let (mut cuts, mut awkward, mut stitched, mut by_rows) = (vec![], vec![], vec![], FxHashSet::default());
     let graph = Graph::new(program, &splits, Default::default());
+    program.body.walk(&mut |op| by_rows.extend(runs_along_rows(&graph, op)));
     program.body.walk(&mut |op| {
+        if let Some(rows) = stitched_rows(&graph, op, &by_rows) {
+            return stitched.push((op.clone(), rows));
+        }
         let sizes = Sizes::of(&graph, op).filter(|sizes| has_tiles && sizes.has_tiles());
         match sizes.map_or_else(|| choose(&graph, op), |sizes| product_cut(&graph, op, sizes)) {
             Some(cut) => cuts.push((op.clone(), cut)),
@@ -50,44 +66,100 @@ pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
             None => {}
         }
     });
-    for op in awkward {
+    let mut replace = |op: &Op, write: &dyn Fn(&mut Writer)| {
         let mut writer = Writer { types: &mut program.types, ops: vec![], loc: op.loc };
-        writer.pad_product(&op);
-        splits.extend((!writer.ops.is_empty()).then_some((op.results[0], writer.ops)));
-    }
-    for (op, cut) in cuts {
-        let mut writer = Writer { types: &mut program.types, ops: vec![], loc: op.loc };
-        match &op.kind {
-            OpKind::Reduce { dims } => writer.reduce(&op, dims, cut),
-            OpKind::Dot(dims) => writer.dot(&op, dims, cut),
-            &OpKind::Scan { dim, reverse } => drop(writer.scan(&op, op.operands[0], dim, reverse, cut)),
-            _ => continue,
-        }
+        write(&mut writer);
         if let Some(last) = writer.ops.last_mut() {
             last.results = op.results.clone();
+            splits.insert(op.results[0], writer.ops);
         }
-        splits.insert(op.results[0], writer.ops);
+    };
+    awkward.iter().for_each(|op| replace(op, &|writer| writer.pad_product(op)));
+    stitched.iter().for_each(|(op, rows)| replace(op, &|writer| writer.stitch(op, *rows)));
+    for (op, cut) in &cuts {
+        replace(op, &|writer| match &op.kind {
+            OpKind::Reduce { dims } => writer.reduce(op, dims, *cut),
+            OpKind::Dot(dims) => writer.dot(op, dims, *cut),
+            &OpKind::Scan { dim, reverse } => drop(writer.scan(op, op.operands[0], dim, reverse, *cut)),
+            _ => {}
+        });
     }
     splits
 }
 
-fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
-    let results = graph.elements(*op.results.first()?);
-    let shape = graph.shape(*op.operands.first()?);
-    let by_rows = match &op.kind {
-        OpKind::Reduce { dims } => (0..shape.len()).rfind(|&dim| shape[dim] > 4).is_some_and(|dim| dims.contains(&dim)),
-        OpKind::Dot(_) => results <= 16,
-        OpKind::Scan { dim, .. } => return simple_combiner(&op.regions[0]).and_then(|_| scan_cut(shape, *dim)),
+/// The ops of a region that the host runs, with those that are split replaced. A split reduction, and the small values that
+/// follow from it, wait until something needs them: a kernel can take in only work that nothing before it depends on.
+pub fn expanded<'p>(graph: &'p Graph<'p>, region: &'p Region) -> Vec<&'p Op> {
+    let (mut ops, mut waiting, mut awaited) = (vec![], Vec::<&Op>::new(), FxHashSet::<Value>::default());
+    for op in &region.ops {
+        let split = op.results.first().and_then(|first| graph.splits.get(first));
+        let mut depends = false;
+        op.for_each_use(&mut |value| depends |= awaited.contains(&value));
+        let is_small = (op.kind.is_elementwise() || is_view(&op.kind)) && graph.elements(op.results[0]) < MIN_WORK;
+        let is_fence = !matches!(op.kind, OpKind::Reduce { .. } | OpKind::Scan { .. }) && !op.regions.is_empty()
+            || matches!(
+                op.kind,
+                OpKind::Call(_) | OpKind::Barrier | OpKind::Callback { .. } | OpKind::DynamicUpdateSlice
+            );
+        if is_fence || depends && !is_small || waiting.len() > MAX_WAITING {
+            ops.append(&mut waiting);
+            (awaited, depends) = (FxHashSet::default(), false);
+        }
+        let waits = depends || split.is_some() && matches!(op.kind, OpKind::Reduce { .. });
+        if waits { &mut waiting } else { &mut ops }.extend(split.map_or(std::slice::from_ref(op), |ops| ops));
+        awaited.extend(op.results.iter().filter(|_| waits));
+    }
+    ops.append(&mut waiting);
+    ops
+}
+
+/// The shape of the array, if an op reduces or scans only its last dimension.
+fn runs_along_rows<'p>(graph: &Graph<'p>, op: &Op) -> Option<&'p [usize]> {
+    let dims = match &op.kind {
+        OpKind::Reduce { dims } => &dims[..],
+        OpKind::Scan { dim, .. } => std::slice::from_ref(dim),
         _ => return None,
     };
-    let reduced = access::reduced(graph, op);
+    Some(graph.shape(op.operands[0])).filter(|shape| dims == [shape.len().wrapping_sub(1)])
+}
+
+/// How many rows a piece takes, if a reduction is stitched. It is one if the rows themselves are reduced too.
+fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>) -> Option<usize> {
+    let OpKind::Reduce { dims } = &op.kind else { return None };
+    let shape @ [.., rows, length] = graph.shape(op.operands[0]) else { return None };
+    let is_large = graph.elements(op.operands[0]) >= MIN_STITCHED && STITCHED_ROWS.contains(length);
+    if !is_large || !by_rows.contains(shape) || !dims.contains(&(shape.len() - 2)) || choose(graph, op).is_none() {
+        return None;
+    }
+    let fits = |&count: &usize| rows.is_multiple_of(count) && count * length <= STITCHED_PIECE;
+    if dims.contains(&(shape.len() - 1)) { Some(1) } else { [16, 8, 4].into_iter().find(fits) }
+}
+
+fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
+    let (results, shape) = (graph.elements(*op.results.first()?), graph.shape(*op.operands.first()?));
+    match &op.kind {
+        OpKind::Reduce { dims } => reduction_cut(shape, dims),
+        OpKind::Dot(_) => sum_cut(results, &access::reduced(graph, op), results <= 16),
+        OpKind::Scan { dim, .. } => simple_combiner(&op.regions[0]).and_then(|_| scan_cut(shape, *dim)),
+        _ => None,
+    }
+}
+
+fn reduction_cut(shape: &[usize], dims: &[usize]) -> Option<Cut> {
+    let sizes =
+        |is_reduced: bool| (0..shape.len()).filter(move |dim| dims.contains(dim) == is_reduced).map(|dim| shape[dim]);
+    let by_rows = (0..shape.len()).rfind(|&dim| shape[dim] > 4).is_some_and(|dim| dims.contains(&dim));
+    sum_cut(sizes(false).product(), &sizes(true).collect::<Dims>(), by_rows)
+}
+
+fn sum_cut(results: usize, reduced: &[usize], by_rows: bool) -> Option<Cut> {
     let length: usize = reduced.iter().product();
     let (wanted, least) = if by_rows { (BLOCK_PIECES, BLOCK_LENGTH) } else { (THREAD_PIECES, THREAD_LENGTH) };
     let pieces = (wanted / results.max(1)).min(length / least).min(MAX_PIECES);
     if pieces < 8 || results * length < MIN_WORK || !by_rows && length < 1024 {
         return None;
     }
-    cut_among(&reduced, pieces)
+    cut_among(reduced, pieces)
 }
 
 fn product_cut(graph: &Graph, op: &Op, sizes: Sizes) -> Option<Cut> {
@@ -131,20 +203,41 @@ impl Writer<'_> {
         dims.sort_unstable();
         let dim = dims[cut.which];
         let (arrays, initial) = op.operands.split_at(op.results.len());
-        let mut operands: Values = arrays.iter().zip(initial).map(|(&a, &fill)| self.cut(a, dim, cut, fill)).collect();
-        let inner: Dims = dims.iter().map(|&d| if d < dim { d } else { d + 1 }).collect();
-        let place = dim - cut.which;
-        let mut shape = self.types[op.results[0]].shape.clone();
-        shape.insert(place, cut.pieces);
-        operands.extend_from_slice(initial);
-        let mut partial: Values = (op.results.iter().map(|&result| self.types[result].dtype).collect::<Vec<_>>())
-            .into_iter()
-            .map(|dtype| self.types.push(ArrayType::new(dtype, &shape)))
-            .collect();
-        let (kind, regions) = (OpKind::Reduce { dims: inner }, op.regions.clone());
-        self.ops.push(Op { kind, operands, results: partial.clone(), regions, loc: self.loc });
-        partial.extend_from_slice(initial);
-        self.ops.push(Op { kind: OpKind::Reduce { dims: smallvec![place] }, operands: partial, ..op.clone() });
+        let arrays: Values = arrays.iter().zip(initial).map(|(&a, &fill)| self.cut(a, dim, cut, fill)).collect();
+        let inner = dims.iter().map(|&d| if d < dim { d } else { d + 1 }).collect();
+        let partial = self.reduce_like(op, &arrays, inner);
+        self.reduce_like(op, &partial, smallvec![dim - cut.which]);
+    }
+
+    fn stitch(&mut self, op: &Op, rows: usize) {
+        let (OpKind::Reduce { dims }, (arrays, initial)) = (&op.kind, op.operands.split_at(op.results.len())) else {
+            return;
+        };
+        let shape = self.types[arrays[0]].shape.clone();
+        let last = shape.len() - 1;
+        let cut = Cut { which: 0, pieces: shape[last - 1] / rows, length: rows };
+        let pieces =
+            |(&array, &fill): (&Value, &Value)| if rows > 1 { self.cut(array, last - 1, cut, fill) } else { array };
+        let pieces: Values = arrays.iter().zip(initial).map(pieces).collect();
+        let partial = self.reduce_like(op, &pieces, smallvec![last]);
+        let dims: Dims = dims.iter().copied().filter(|&dim| dim != last).collect();
+        match reduction_cut(&self.types[partial[0]].shape, &dims) {
+            Some(cut) => {
+                self.reduce(&Op { operands: [&partial[..], initial].concat().into(), ..op.clone() }, &dims, cut)
+            }
+            None => drop(self.reduce_like(op, &partial, dims)),
+        }
+    }
+
+    /// Reduces other arrays with an op's combiner and initial values.
+    fn reduce_like(&mut self, op: &Op, arrays: &[Value], dims: Dims) -> Values {
+        let sizes = self.types[arrays[0]].shape.iter().enumerate().filter(|(dim, _)| !dims.contains(dim));
+        let shape: Dims = sizes.map(|(_, &size)| size).collect();
+        let results: Values =
+            arrays.iter().map(|&array| self.types.push(ArrayType::new(self.types[array].dtype, &shape))).collect();
+        let operands = [arrays, &op.operands[arrays.len()..]].concat().into();
+        self.ops.push(Op { kind: OpKind::Reduce { dims }, operands, results: results.clone(), ..op.clone() });
+        results
     }
 
     fn dot(&mut self, op: &Op, dims: &DotDims, cut: Cut) {

@@ -14,7 +14,8 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::access::{self, Reader, Update, Window};
 use crate::graph::{Graph, is_view};
-use crate::index::{Coords, Index, Indices, Range};
+use crate::index::{Coords, Index, Indices, Kind, Range};
+use crate::split;
 use crate::tiling::Sizes;
 
 /// The longest reduction that is inlined, and the largest dimension across which a thread is assumed to share work.
@@ -38,6 +39,9 @@ pub struct Read {
     pub value: Value,
     /// For each dimension of the value: the dimension of the stage's space that is its index, exactly.
     pub dims: SmallVec<[Option<usize>; 4]>,
+    /// For each other dimension of the value: one of the space that it keeps in step with, as when a reshape joins or cuts
+    /// it. If both are cut into this many equal blocks, each block of the space reads only its own of the value.
+    pub blocks: SmallVec<[Option<(usize, usize)>; 4]>,
     /// For each dimension of the space: about how many elements apart neighbouring points read. 0 if it plays no part.
     pub strides: Dims,
     /// How many elements one point reads.
@@ -124,8 +128,7 @@ pub fn on_host<'p>(graph: &'p Graph<'p>, region: &'p Region) -> Body<'p> {
 
 fn stages<'p>(graph: &'p Graph<'p>, region: &'p Region, host: bool) -> Body<'p> {
     let split = |op: &'p Op| op.results.first().and_then(|first| graph.splits.get(first)).filter(|_| host);
-    let ops: Vec<&Op> =
-        region.ops.iter().flat_map(|op| split(op).map_or(std::slice::from_ref(op), |ops| ops)).collect();
+    let ops = if host { split::expanded(graph, region) } else { region.ops.iter().collect() };
     let mut finder = Finder {
         graph,
         host,
@@ -264,6 +267,12 @@ impl<'p> Finder<'p> {
             OpKind::Load(_) => self.graph.reference(op.operands[0]).is_none(),
             // A tile is padded as it is staged, however often that happens.
             OpKind::Pad { .. } => repeats <= 16.0 || demands.iter().all(|demand| self.is_staged(demand)),
+            // With a dimension of its own, a stage often knows which operand each of its points is in.
+            OpKind::Concatenate { dim }
+                if op.operands.len() > SHORT && !demands.iter().all(|demand| self.is_plain(demand.at[dim])) =>
+            {
+                false
+            }
             OpKind::Concatenate { .. } => repeats <= 16.0 / op.operands.len() as f64 || repeats <= 1.0,
             OpKind::Gather(_) | OpKind::Bitcast => repeats <= 1.0,
             OpKind::Reduce { .. } | OpKind::Dot(_) | OpKind::ReduceWindow { .. } => {
@@ -273,6 +282,14 @@ impl<'p> Finder<'p> {
             }
             ref kind => kind.is_elementwise() && (repeats <= 1.0 || repeats <= 16.0 && self.light.contains(&value)),
         }
+    }
+
+    /// Whether an index is found without dividing.
+    fn is_plain(&self, index: Index) -> bool {
+        self.indices
+            .terms(index.sum)
+            .iter()
+            .all(|&(atom, _)| !matches!(self.indices.kind(atom), Kind::Div(..) | Kind::Mod(..)))
     }
 
     fn is_staged(&self, demand: &Demand) -> bool {
@@ -449,6 +466,17 @@ impl<'p> Finder<'p> {
         let dim_of = |(index, &size): (&Index, &usize)| {
             (0..space.len()).find(|&dim| size > 1 && space[dim] == size && identity[dim] == *index)
         };
+        let dims: SmallVec<[Option<usize>; 4]> = at.iter().zip(shape).map(dim_of).collect();
+        let mut in_step = |own: usize| {
+            let marks = if dims[own].is_none() { self.indices.marks(at[own]) } else { 0 };
+            (0..space.len()).filter(|dim| marks & 1 << dim != 0).find_map(|dim| {
+                let count = shape[own].min(space[dim]);
+                let divides = count > 1 && shape[own].max(space[dim]).is_multiple_of(count);
+                let mut block = |index: Index, size: usize| self.indices.div_mod(index, size / count).0;
+                (divides && block(at[own], shape[own]) == block(identity[dim], space[dim])).then_some((dim, count))
+            })
+        };
+        let blocks = (0..shape.len()).map(&mut in_step).collect();
         let position = self.indices.flatten(at, shape);
         let stride = |dim: usize| match self.indices.slope(position, 1 << dim) {
             _ if self.indices.marks(position) & 1 << dim == 0 => 0,
@@ -457,7 +485,8 @@ impl<'p> Finder<'p> {
         };
         Read {
             value,
-            dims: at.iter().zip(shape).map(dim_of).collect(),
+            dims,
+            blocks,
             strides: (0..space.len()).map(stride).collect(),
             times: 1.0,
             dynamic: self.indices.marks(position) & DYNAMIC != 0,

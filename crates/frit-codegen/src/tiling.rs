@@ -197,6 +197,7 @@ impl Tiling {
             Some(_) => (down * across + 2 * down + across) * steps,
             None => 16 * down * across,
         };
-        (multiplying + 150) as f64
+        let units = self.bytes() / 16 / (self.warps[0] * self.warps[1] * 32);
+        (multiplying + 8 * units + 100) as f64
     }
 }

@@ -24,9 +24,11 @@ pub fn optimise(job: &Job) -> Result<Program> {
 
 /// A pass consumes its program, so the work starts again from the input.
 fn attempt(job: &Job, skipped: &[&str]) -> Result<Program, (Option<&'static Pass>, Error)> {
+    let target = job.pool.device().target();
     let context = Context {
         choose_library: &|problem, in_loop| job.libraries.choose(problem, in_loop),
-        least_scores: job.pool.device().target().least_streamed_scores,
+        least_scores: target.least_streamed_scores,
+        sorting_threads: target.max_block_threads.min(256) as usize,
     };
     let mut program = job.input.clone();
     for (number, pass) in (1..).zip(PASSES).filter(|(_, pass)| !skipped.contains(&pass.name)) {

@@ -71,12 +71,20 @@ pub(crate) struct Assembler {
     ptxas: OnceLock<Ptxas>,
     identity: OnceLock<Key>,
     replaced: AtomicBool,
+    pub recent: images::Recent,
 }
 
 impl Assembler {
     pub fn new(settings: AssemblerSettings, driver: Option<Release>) -> Self {
         let replaced = AtomicBool::new(settings.choice == AssemblerChoice::Driver);
-        Self { settings, driver, ptxas: OnceLock::new(), identity: OnceLock::new(), replaced }
+        Self {
+            settings,
+            driver,
+            ptxas: OnceLock::new(),
+            identity: OnceLock::new(),
+            replaced,
+            recent: Default::default(),
+        }
     }
 
     pub fn is_replaced(&self) -> bool {

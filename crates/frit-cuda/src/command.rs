@@ -22,6 +22,8 @@ pub struct Function {
     pub name: String,
     pub params: usize,
     pub takes_control_block: bool,
+    /// The arguments after the addresses.
+    pub sizes: Vec<u64>,
     pub blocks: u32,
     pub threads: u32,
     pub dynamic_shared: u32,
@@ -32,7 +34,8 @@ pub struct Function {
 
 impl PartialEq for Function {
     fn eq(&self, other: &Self) -> bool {
-        self.handle == other.handle
+        (self.handle, self.blocks, self.threads, &self.sizes)
+            == (other.handle, other.blocks, other.threads, &other.sizes)
     }
 }
 
@@ -47,7 +50,8 @@ impl Hash for Function {
 impl Function {
     /// Lends `call` the driver's form of a launch.
     pub fn with_node<T>(&self, args: &[DevicePtr], call: impl FnOnce(&KernelNode) -> T) -> T {
-        let mut pointers: SmallVec<[*const u64; 32]> = args.iter().map(|arg| &raw const arg.0).collect();
+        let mut pointers: SmallVec<[*const u64; 32]> =
+            args.iter().map(|arg| &arg.0).chain(&self.sizes).map(ptr::from_ref).collect();
         call(&KernelNode {
             function: self.handle,
             grid: [self.blocks, 1, 1],

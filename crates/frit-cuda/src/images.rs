@@ -2,6 +2,11 @@
 //!
 //! `ptxas` takes long to start, so it assembles many kernels into one module. The cache has each module once, under a
 //! digest of its bytes, and for each kernel a record of which module holds it.
+//!
+//! The small modules that hold general kernels are also kept in the process, whether or not there is a cache.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
 
 use frit_cache::{Cache, Key};
 use frit_runtime::CodeFile;
@@ -12,13 +17,40 @@ use crate::assembler::Assembler;
 use crate::printed::Printed;
 use crate::ptx::{self, Entry};
 use crate::ptxas::{Failure, Resources};
+use crate::queue::lock;
+
+/// How many general kernels a process remembers, and the largest module that it keeps for one.
+const RECENT_KERNELS: usize = 128;
+const RECENT_BYTES: usize = 16 << 10;
+
+/// The general kernels that were last assembled, each in an image that lists only it.
+#[derive(Default)]
+pub(crate) struct Recent(Mutex<VecDeque<(Key, Image)>>);
+
+impl Recent {
+    fn find(&self, key: Key, position: usize) -> Option<Image> {
+        let mut image = lock(&self.0).iter().find(|(known, _)| *known == key)?.1.clone();
+        image.kernels[0].position = position;
+        Some(image)
+    }
+
+    fn keep(&self, key: Key, image: &Image, member: &Member) {
+        if image.bytes.len() <= RECENT_BYTES {
+            let mut recent = lock(&self.0);
+            recent.truncate(RECENT_KERNELS - 1);
+            recent.push_front((key, Image { bytes: image.bytes.clone(), kernels: vec![member.clone()] }));
+        }
+    }
+}
 
 /// Machine code, or PTX with a final NUL.
+#[derive(Clone)]
 pub(crate) struct Image {
     pub bytes: Vec<u8>,
     pub kernels: Vec<Member>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Member {
     pub position: usize,
     pub symbol: String,
@@ -50,7 +82,12 @@ pub(crate) fn provide(
     // What the driver compiles, it keeps in a cache of its own.
     let cache = if assembler.is_replaced() || missing.is_empty() { &Cache::default() } else { cache };
     let key = |position: usize| Key::of((printed.key(position), assembler.identity()));
-    for image in recall(cache, &missing, key) {
+    let recent =
+        |&position: &usize| printed.is_general(position).then(|| assembler.recent.find(key(position), position))?;
+    let mut found: Vec<Image> = missing.iter().filter_map(recent).collect();
+    let is_unfound = |position: &usize| found.iter().all(|image| image.kernels[0].position != *position);
+    found.extend(recall(cache, &missing.iter().copied().filter(is_unfound).collect::<Vec<_>>(), key));
+    for image in found {
         if load(&image).is_ok() {
             missing.retain(|&position| image.kernels.iter().all(|member| member.position != position));
         }
@@ -67,6 +104,9 @@ pub(crate) fn provide(
                 error => Failure::Other(error),
             })?;
             keep(cache, &image, key);
+            for member in image.kernels.iter().filter(|member| printed.is_general(member.position)) {
+                assembler.recent.keep(key(member.position), &image, member);
+            }
         }
         Ok(())
     })?;

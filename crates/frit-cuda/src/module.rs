@@ -76,13 +76,14 @@ impl CudaModule {
             }
             Ok(())
         })?;
-        for (kernel, (handle, image, name)) in kernels.iter().zip(homes) {
+        for (position, (kernel, (handle, image, name))) in kernels.iter().zip(homes).enumerate() {
             let function = Function {
                 handle,
                 image,
                 name,
                 params: if takes_table(kernel, target) { 1 } else { kernel.params },
                 takes_control_block: takes_control_block(kernel),
+                sizes: printed.sizes(position),
                 blocks: kernel.blocks,
                 threads: kernel.block_threads,
                 dynamic_shared: dynamic_shared_bytes(kernel) as u32,

@@ -7,6 +7,7 @@ use frit_kernel::{Kernel, Target};
 use frit_runtime::{CodeFile, KernelReport, Loading};
 use frit_types::Result;
 
+use crate::ptx::sizes::{self, Size};
 use crate::ptx::{Dialect, Entry, Line};
 use crate::ptxas::Resources;
 
@@ -16,6 +17,8 @@ pub(crate) struct Printed {
     pub target: Target,
     pub dialect: Dialect,
     lines: Vec<Vec<Option<Line>>>,
+    /// Those of each kernel that is *general*: whose code may serve other shapes, and so has no line table.
+    sizes: Vec<Option<Vec<Size>>>,
     copies: Vec<Option<CodeFile>>,
 }
 
@@ -33,18 +36,39 @@ impl Printed {
             .map(|frames| frames.iter().map(|frame| frame.as_ref().map(&mut line)).collect())
             .collect();
         lines.resize(kernels.len(), Vec::new());
+        // A program that is all one call in the source is an eager op, which is soon seen again at another shape.
+        let mut frames = loading.lines.iter().flatten().flatten();
+        let is_one_call = frames.next().is_some_and(|first| frames.all(|frame| frame == first));
+        let sizes: Vec<_> = kernels.iter().map(|kernel| is_one_call.then(|| sizes::find(kernel))?).collect();
+        lines.iter_mut().zip(&sizes).filter(|(_, sizes)| sizes.is_some()).for_each(|(lines, _)| lines.clear());
         let (dialect, copies) = (Dialect::of(target)?, loading.copies.clone());
-        Ok(Self { kernels: kernels.into(), target: target.clone(), dialect, lines, copies })
+        Ok(Self { kernels: kernels.into(), target: target.clone(), dialect, lines, sizes, copies })
     }
 
     pub fn entry(&self, position: usize) -> Result<Entry> {
-        let kernel = &self.kernels[position];
-        frit_kernel::verify(kernel, &self.target)?;
-        Ok(self.dialect.entry(kernel, position, &self.target, &self.lines[position]))
+        frit_kernel::verify(&self.kernels[position], &self.target)?;
+        Ok(self.print(position, position))
+    }
+
+    fn print(&self, position: usize, number: usize) -> Entry {
+        let sizes = self.sizes[position].as_deref();
+        self.dialect.entry(&self.kernels[position], number, &self.target, &self.lines[position], sizes)
+    }
+
+    pub fn is_general(&self, position: usize) -> bool {
+        self.sizes[position].is_some()
+    }
+
+    /// The arguments that follow a kernel's addresses.
+    pub fn sizes(&self, position: usize) -> Vec<u64> {
+        self.sizes[position].iter().flatten().map(|size| size.bits).collect()
     }
 
     /// All that a kernel's machine code depends on, but for the assembler. Its position changes only its symbol.
     pub fn key(&self, position: usize) -> Key {
+        if self.is_general(position) {
+            return Key::of((self.print(position, 0).text, &self.target.name));
+        }
         let frames: Vec<_> = self.lines[position].iter().map(|line| line.as_ref().map(|line| &line.frame)).collect();
         Key::of((&self.kernels[position], frames, &self.target.name, self.target.processors))
     }
@@ -60,12 +84,7 @@ impl Printed {
     }
 
     fn own_code(&self, position: usize) -> String {
-        self.dialect.module([&self.dialect.entry(
-            &self.kernels[position],
-            position,
-            &self.target,
-            &self.lines[position],
-        )])
+        self.dialect.module([&self.print(position, position)])
     }
 
     pub fn report(&self, position: usize, resources: Option<Resources>) -> KernelReport {

@@ -48,10 +48,13 @@ pub struct Context<'a> {
     pub choose_library: &'a dyn Fn(&Problem, bool) -> Option<Library>,
     /// Attention with fewer scores than this is faster if it stores them.
     pub least_scores: usize,
+    /// How many threads should share the work on a tile of a sort: a power of two.
+    pub sorting_threads: usize,
 }
 
 impl Context<'_> {
-    pub const NO_LIBRARIES: Self = Self { choose_library: &|_, _| None, least_scores: usize::MAX };
+    pub const NO_LIBRARIES: Self =
+        Self { choose_library: &|_, _| None, least_scores: usize::MAX, sorting_threads: 256 };
 }
 
 const fn required(name: &'static str, run: fn(Program, &Context) -> Program) -> Pass {
@@ -77,7 +80,7 @@ pub const PASSES: &[Pass] = &[
     // Libraries take their routines just before the rest are expanded.
     required("call-libraries", calls::call_libraries),
     // Before unrolling, which removes the loops of small sorts.
-    required("expand", |program, _| expand::algorithms(program)),
+    required("expand", expand::algorithms),
     optional("unroll", |program, _| unroll::unroll(program)),
     optional("add-in-place", |program, _| loops::add_in_place(program)),
     optional("mask-updates", |program, _| masked::mask_updates(program)),

@@ -26,7 +26,7 @@ mod update;
 
 use frit_ir::{OpKind, Value};
 use frit_kernel::{Builder, Cast, Kernel, Mem, Reg, Space, Target, Ty};
-use frit_types::{ArrayType, Error, Loc, Result};
+use frit_types::{ArrayType, Direction, Error, Loc, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::product::Shapes;
@@ -231,7 +231,13 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let block = self.unknown(block, (count * self.threads).div_ceil(self.block_threads));
         let global = self.indices.combine([(block, self.block_threads as i64), (self.thread, 1)]);
         let (instance, lane) = self.indices.div_mod(global, self.threads);
-        let exists = self.below(instance, count);
+        // Threads that work alone are tested even if none is spare, so that the code is the same at other sizes.
+        let exists = if self.threads == 1 && !self.target.is_simd() && !group.has_loop() {
+            let instance = self.register(instance);
+            self.b.compare_imm(Direction::Lt, instance, count as i64)
+        } else {
+            self.below(instance, count)
+        };
         let instance = self.register(instance);
         (self.instance, self.lane) = (self.unknown(instance, count), lane);
         let tiles: Vec<usize> = group.axes.iter().zip(&layout.tile).map(|(size, tile)| size / tile).collect();

@@ -69,7 +69,10 @@ impl Lowering<'_, '_> {
     pub(super) fn part_of(&mut self, shape: &[usize], labels: Labels) -> (Coords, Dims) {
         let tile = &self.layout.tile;
         let dim = |dim: usize| match labels.axis(dim) {
-            Some(axis) => (self.indices.scale(self.position[axis], tile[axis]), tile[axis]),
+            Some(axis) => {
+                let length = tile[axis] * (shape[dim] / self.group.axes[axis]);
+                (self.indices.scale(self.position[axis], length), length)
+            }
             None => (Index::ZERO, shape[dim]),
         };
         (0..shape.len()).map(dim).unzip()

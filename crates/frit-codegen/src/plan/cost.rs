@@ -16,6 +16,11 @@ pub const MAX_SLOTS: usize = 64;
 pub const REPLICATED: usize = 4;
 /// Instructions that each thread spends on finding its place.
 const PROLOGUE: f64 = 16.0;
+/// Compiling is paid for too, and the largest kernel decides how long it takes. So much code is as dear as a launch, and
+/// twice as much as four. A loop pays nothing.
+const CODE_PER_LAUNCH: f64 = 1000.0;
+/// Up to this much code, the assembler takes little longer than it takes to start.
+const SMALL_CODE: f64 = 500.0;
 /// Tiles are not grown past this much code.
 const TILED_CODE: f64 = 1500.0;
 
@@ -57,12 +62,14 @@ impl Layout {
         }
     }
 
-    /// What a loop's time is weighed with, so that a near tie goes to less code and less repeated work.
-    pub fn handicap(&self, axes: &[usize]) -> f64 {
+    /// What a loop's time is weighed with, so that a near tie goes to less code and less repeated work. A
+    /// program of a `Grid` has no tiles that would tell how much code it takes, so it gives that itself.
+    pub fn handicap(&self, axes: &[usize], program_code: Option<f64>) -> f64 {
         let threads = self.instances(axes) * self.group;
         let copies: usize =
             self.tile.iter().zip(axes).filter(|(tile, size)| tile < size).map(|(tile, _)| tile).product();
-        let code = 0.04 * f64::from(copies.div_ceil(self.group).ilog2());
+        let code = 0.04 * f64::from(copies.div_ceil(self.group).ilog2())
+            + program_code.map_or(0.0, |code| 0.15 * (code / SMALL_CODE).log2().max(0.0));
         1.0 + 0.01 * f64::from(threads.ilog2()) + code + if self.group > 1 { 0.2 } else { 0.0 }
     }
 
@@ -89,7 +96,7 @@ fn grid_blocks(target: &Target) -> usize {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
-    /// Nanoseconds, with the launch.
+    /// Nanoseconds, with the launch and the price of the code.
     pub time: f64,
     /// The part of that which memory alone would take.
     pub memory: f64,
@@ -98,13 +105,6 @@ pub struct Estimate {
     pub work: f64,
     /// Registers that stored values take in each thread.
     pub registers: f64,
-}
-
-impl Estimate {
-    /// The time, made much worse if the code is more than a kernel should have. Smaller tiles of a product have less.
-    pub fn within_code(&self) -> f64 {
-        self.time * if self.code > super::MAX_CODE { 1.5 } else { 1.0 }
-    }
 }
 
 /// The threads of the processor that has most, and the time that it takes to bring in the others, if that pays.
@@ -131,10 +131,7 @@ pub struct Model<'a> {
 
 impl Model<'_> {
     pub fn best(&self, tally: &Tally, axes: &[usize]) -> (Layout, Estimate) {
-        let time = |(layout, estimate): &(Layout, Estimate)| {
-            if self.is_tiled(tally, layout) { estimate.within_code() } else { estimate.time }
-        };
-        let best = self.layouts(tally, axes, false).into_iter().min_by(|a, b| time(a).total_cmp(&time(b)));
+        let best = self.layouts(tally, axes, false).into_iter().min_by(|a, b| a.1.time.total_cmp(&b.1.time));
         best.expect("there is a group size")
     }
 
@@ -346,7 +343,10 @@ impl Model<'_> {
             (threads_each / resident).max(1.0) * (instructions * costs.instruction + waiting),
             traffic / costs.bandwidth,
         ];
-        let time = costs.launch + blend(bounds) * if tally.has_loop { layout.handicap(axes) } else { 1.0 };
+        let time = match tally.has_loop {
+            true => costs.launch + blend(bounds) * layout.handicap(axes, tally.has_programs.then_some(code)),
+            false => costs.launch * (1.0 + (code / CODE_PER_LAUNCH).powi(2)) + blend(bounds),
+        };
         let memory = bounds[2].max(threads_each * scattered / costs.lane_rate);
         Estimate { time, memory, code, work: (instances * group) as f64 * instructions, registers }
     }

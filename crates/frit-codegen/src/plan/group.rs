@@ -104,7 +104,7 @@ impl<'p> Group<'p> {
     pub fn try_adding(&self, graph: &Graph, model: &Model, request: &Request) -> Trial {
         let stage = request.stage;
         let results = &stage.op.results;
-        let mut labeller = Labeller::new(graph, &self.labels);
+        let mut labeller = Labeller::new(graph, &self.axes, &self.labels);
         let sink = request.sink.then(|| self.guess(stage, &sink_space(graph, stage)));
         match sink {
             Some(_) if !stage.bodies.is_empty() => {
@@ -229,7 +229,7 @@ impl<'p> Group<'p> {
     /// Labels for a stage that nothing here reads: those of an input that it shares, then by size.
     fn guess(&self, stage: &Stage, shape: &[usize]) -> Labels {
         let shared =
-            stage.reads.iter().filter_map(|read| Some(self.labels.get(&read.value)?.map(|dim| read.dims[dim])));
+            stage.reads.iter().filter_map(|read| Some(self.labels.get(&read.value)?.back_through(read, &self.axes)));
         let usable = shared.map(|labels| labels.map(|dim| shape.get(dim).is_some_and(|&size| size > 0).then_some(dim)));
         let same_space = stage.transfers.is_empty() || shape == &stage.space[..];
         let best = usable.filter(|_| same_space).max_by_key(|labels| labels.0.iter().flatten().count());

@@ -2,7 +2,7 @@
 //!
 //! A kernel has up to [`AXES`] *axes*, and runs one *instance* for each tile of them. A value's *labels* say which of
 //! its dimensions runs along each axis; an instance computes only its own tile of those dimensions, and all of the
-//! others. Labels flow from consumers to producers, and are lost where a dimension is reduced, shifted or indexed, or
+//! others. A dimension may be a multiple of its axis, and then its tiles are that much longer. Labels flow from consumers to producers, and are lost where a dimension is reduced, shifted or indexed, or
 //! where two consumers disagree. So every grouping is correct: a lost label only means that instances repeat work, and
 //! the cost model then prefers not to split that axis.
 
@@ -31,7 +31,11 @@ impl Labels {
     }
 
     pub fn map(self, to: impl Fn(usize) -> Option<usize>) -> Self {
-        Self(self.0.map(|dim| dim.and_then(|dim| to(dim.into())).map(|dim| dim as u8)))
+        self.map_axes(|_, dim| to(dim))
+    }
+
+    fn map_axes(self, to: impl Fn(usize, usize) -> Option<usize>) -> Self {
+        Self(std::array::from_fn(|axis| Some(to(axis, self.dim(axis)?)? as u8)))
     }
 
     fn meet(self, other: Self) -> Self {
@@ -39,8 +43,13 @@ impl Labels {
     }
 
     /// From a stage's space to a value that it reads.
-    pub fn through(self, read: &Read) -> Self {
-        self.map(|dim| read.dims.iter().position(|&source| source == Some(dim)))
+    pub fn through(self, read: &Read, axes: &[usize]) -> Self {
+        self.map_axes(|axis, dim| (0..read.dims.len()).find(|&own| source(read, own, axes[axis]) == Some(dim)))
+    }
+
+    /// From a value to the space of a stage that reads it.
+    pub fn back_through(self, read: &Read, axes: &[usize]) -> Self {
+        self.map_axes(|axis, own| source(read, own, axes[axis]))
     }
 
     /// Gives each axis that has no dimension the first free one of its size. A size of 0 is never taken.
@@ -51,6 +60,11 @@ impl Labels {
         }
         self
     }
+}
+
+/// The dimension of the space whose tiles, along an axis of some size, read just their own of a dimension of the value.
+fn source(read: &Read, own: usize, axis: usize) -> Option<usize> {
+    read.dims[own].or(read.blocks[own].filter(|(_, count)| count.is_multiple_of(axis)).map(|(dim, _)| dim))
 }
 
 /// The shape of one of a stage's results, with 0 for each dimension that cannot have a label.
@@ -78,6 +92,7 @@ pub fn of_space(graph: &Graph, stage: &Stage, results: Labels) -> Labels {
 /// Labels one more stage, on top of those that a kernel has so far.
 pub struct Labeller<'a> {
     pub graph: &'a Graph<'a>,
+    pub axes: &'a [usize],
     known: &'a LabelMap,
     pub new: LabelMap,
     changed: bool,
@@ -86,8 +101,8 @@ pub struct Labeller<'a> {
 }
 
 impl<'a> Labeller<'a> {
-    pub fn new(graph: &'a Graph<'a>, known: &'a LabelMap) -> Self {
-        Self { graph, known, new: LabelMap::default(), changed: false, masks: vec![] }
+    pub fn new(graph: &'a Graph<'a>, axes: &'a [usize], known: &'a LabelMap) -> Self {
+        Self { graph, axes, known, new: LabelMap::default(), changed: false, masks: vec![] }
     }
 
     pub fn get(&self, value: Value) -> Option<Labels> {
@@ -104,7 +119,7 @@ impl<'a> Labeller<'a> {
     }
 
     pub fn demand_reads(&mut self, stage: &Stage, space: Labels) {
-        stage.reads.iter().for_each(|read| self.demand(read.value, space.through(read)));
+        stage.reads.iter().for_each(|read| self.demand(read.value, space.through(read, self.axes)));
     }
 
     /// Passes the labels of a stage's results to all that it needs. Labels are only ever lost, so this ends.
@@ -137,7 +152,7 @@ impl<'a> Labeller<'a> {
 
     fn transfer(&mut self, transfer: &Transfer, labels: Labels) {
         if let Some(read) = &transfer.read {
-            self.demand(read.value, labels.through(read));
+            self.demand(read.value, labels.through(read, self.axes));
         }
     }
 

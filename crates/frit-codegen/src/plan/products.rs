@@ -32,7 +32,7 @@ impl Model<'_> {
         let tiled = layouts.filter(|layout| layout.tiling(product, self.target).is_some());
         tiled
             .map(|layout| (layout.clone(), self.estimate(tally, axes, &layout)))
-            .min_by(|a, b| a.1.within_code().total_cmp(&b.1.within_code()))
+            .min_by(|a, b| a.1.time.total_cmp(&b.1.time))
     }
 }
 

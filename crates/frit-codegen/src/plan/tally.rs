@@ -16,19 +16,6 @@ pub struct Extent {
     pub local: usize,
 }
 
-impl Extent {
-    fn of(labels: Labels, shape: &[usize], counts: impl Fn(usize) -> bool) -> Self {
-        let mut extent = Self { axes: 0, local: 1 };
-        for dim in (0..shape.len()).filter(|&dim| counts(dim)) {
-            match labels.axis(dim) {
-                Some(axis) => extent.axes |= 1 << axis,
-                None => extent.local = extent.local.saturating_mul(shape[dim]),
-            }
-        }
-        extent
-    }
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Flow {
     Out,
@@ -207,10 +194,25 @@ impl Counter<'_> {
         }
     }
 
+    /// Of the dimensions of a shape that count.
+    fn extent(&self, labels: Labels, shape: &[usize], counts: impl Fn(usize) -> bool) -> Extent {
+        let mut extent = Extent { axes: 0, local: 1 };
+        for dim in (0..shape.len()).filter(|&dim| counts(dim)) {
+            extent.axes |= labels.axis(dim).map_or(0, |axis| 1 << axis);
+            extent.local = extent.local.saturating_mul(self.local(labels, shape, dim));
+        }
+        extent
+    }
+
+    /// How much of a dimension an instance has if its tiles are as small as can be.
+    fn local(&self, labels: Labels, shape: &[usize], dim: usize) -> usize {
+        shape[dim] / labels.axis(dim).map_or(1, |axis| self.labeller.axes[axis])
+    }
+
     /// Counts keeping a value in the kernel.
     pub fn store(&mut self, value: Value, runs: f64, carried: bool) {
         let graph = self.labeller.graph;
-        let extent = Extent::of(self.labeller.get(value).unwrap_or_default(), graph.shape(value), |_| true);
+        let extent = self.extent(self.labeller.get(value).unwrap_or_default(), graph.shape(value), |_| true);
         if graph.reference(value).is_none() {
             self.add(Item::Store { extent, bytes: graph.dtype(value).bytes(), carried }, runs, 1.0);
         }
@@ -221,7 +223,7 @@ impl Counter<'_> {
         let ty = &self.labeller.graph.types[value];
         self.tally.traffic += ty.bytes() as f64;
         if self.labeller.graph.definition(value).is_some_and(|op| op.kind == OpKind::While) {
-            let extent = Extent::of(self.labeller.get(value).unwrap_or_default(), &ty.shape, |_| true);
+            let extent = self.extent(self.labeller.get(value).unwrap_or_default(), &ty.shape, |_| true);
             self.add(Item::Handover { extent, bytes: ty.dtype.bytes() }, 1.0, 1.0);
         }
         self.write(value, &ty.shape, self.labeller.get(value).unwrap_or_default(), frit_types::strides(&ty.shape), 1.0);
@@ -259,7 +261,7 @@ impl Counter<'_> {
         let graph = self.labeller.graph;
         if let Some(whole) = Sizes::of(graph, stage.op).filter(|whole| graph.has_tiles && whole.has_tiles()) {
             let extents =
-                tiling::roles(graph, stage.op).map(|dims| Extent::of(labels, &stage.space, |dim| dims.contains(&dim)));
+                tiling::roles(graph, stage.op).map(|dims| self.extent(labels, &stage.space, |dim| dims.contains(&dim)));
             self.product = Some(Product { whole, extents });
             self.add(Item::Tiles, runs, 1.0);
         }
@@ -267,11 +269,11 @@ impl Counter<'_> {
         let serial = update.as_ref().map_or(&[][..], Update::serial);
         let trips: f64 = serial.iter().map(|&dim| stage.space[dim] as f64).product();
         for &(dims, cost) in &stage.work {
-            let extent = Extent::of(labels, &stage.space, |dim| dims & 1 << dim != 0 && !serial.contains(&dim));
+            let extent = self.extent(labels, &stage.space, |dim| dims & 1 << dim != 0 && !serial.contains(&dim));
             self.add(Item::Work(extent), runs * trips, cost);
         }
-        let kept = Extent::of(labels, &stage.space, |dim| dim < stage.kept);
-        let steps = Extent::of(labels, &stage.space, |dim| dim >= stage.kept);
+        let kept = self.extent(labels, &stage.space, |dim| dim < stage.kept);
+        let steps = self.extent(labels, &stage.space, |dim| dim >= stage.kept);
         if let OpKind::Scan { .. } = stage.op.kind {
             self.add(Item::Work(kept), runs, 6.0);
         } else if steps.local > 1 || steps.axes != 0 {
@@ -285,23 +287,24 @@ impl Counter<'_> {
     fn read(&mut self, read: &Read, space: &[usize], kept: usize, labels: Labels, runs: f64) {
         let graph = self.labeller.graph;
         let shape = graph.shape(read.value);
-        let own = labels.through(read);
+        let own = labels.through(read, self.labeller.axes);
         // Threads are dealt the longest dimension, so a value stays put if that is the same on both sides.
         let longest = |shape: &[usize], labels: Labels| {
-            (0..shape.len()).filter(|&dim| labels.axis(dim).is_none()).max_by_key(|&dim| shape[dim])
+            let local = |&dim: &usize| self.local(labels, shape, dim);
+            (0..shape.len()).filter(|dim| labels.axis(*dim).is_none() || local(dim) > 1).max_by_key(local)
         };
         let stays = longest(shape, own)
             .is_none_or(|dim| read.dims[dim].is_some() && read.dims[dim] == longest(space, labels))
             || read.dims.iter().copied().eq((0..space.len()).map(Some));
         let exchange = (!stays).then(|| Entry {
-            item: Item::Exchange(Extent::of(own, shape, |_| true)),
+            item: Item::Exchange(self.extent(own, shape, |_| true)),
             runs,
             copies: 1.0,
             product: self.product,
         });
         if self.inner.contains(&read.value) {
             exchange.into_iter().for_each(|entry| self.tally.add(entry));
-            return self.add(Item::Work(Extent::of(labels, space, |_| !stays)), runs, if stays { 0.0 } else { 1.0 });
+            return self.add(Item::Work(self.extent(labels, space, |_| !stays)), runs, if stays { 0.0 } else { 1.0 });
         }
         let points: f64 = (0..space.len()).filter(|&dim| read.strides[dim] > 0).map(|dim| space[dim] as f64).product();
         let bytes = runs * read.times * points * graph.dtype(read.value).bytes() as f64;
@@ -331,16 +334,16 @@ impl Counter<'_> {
         flow: Flow,
     ) -> Item {
         let near = |dim: usize| strides[dim].min(64) as u8;
-        let unlabelled =
-            (0..space.len()).filter(|&dim| labels.axis(dim).is_none() && strides[dim] > 0 && space[dim] > 1);
-        let distinct = Extent::of(labels, space, |dim| strides[dim] > 0);
+        let along = |dim: usize| strides[dim].saturating_mul(self.local(labels, space, dim)).min(64) as u8;
+        let unlabelled = (0..space.len()).filter(|&dim| strides[dim] > 0 && self.local(labels, space, dim) > 1);
+        let distinct = self.extent(labels, space, |dim| strides[dim] > 0);
         // Where a program's block lies is not known, and it is likely to follow that of the program before.
         let apart = if self.tally.has_programs { distinct.local.min(64) as u8 } else { 0 };
         Item::Access(Access {
-            kept: Extent::of(labels, space, |dim| dim < kept),
+            kept: self.extent(labels, space, |dim| dim < kept),
             steps: space[kept..].iter().product(),
             distinct,
-            strides: std::array::from_fn(|axis| labels.dim(axis).map_or(apart, near)),
+            strides: std::array::from_fn(|axis| labels.dim(axis).map_or(apart, along)),
             local_stride: unlabelled.map(near).min().unwrap_or(0),
             bytes: self.labeller.graph.dtype(value).bytes() as u8,
             flow,

@@ -6,6 +6,7 @@
 mod arithmetic;
 mod matrix;
 mod memory;
+pub(crate) mod sizes;
 mod teams;
 
 use std::collections::BTreeSet;
@@ -15,6 +16,7 @@ use cranelift_entity::{EntitySet, SecondaryMap};
 use frit_kernel::{Expr, Kernel, Mem, Reg, Stmt, Target, Tile, Ty, Var, eval};
 use frit_types::{Error, Frame, Result};
 
+use self::sizes::Size;
 use crate::control::takes_control_block;
 
 /// Each architecture that is printed for by name, with the first PTX version that has it.
@@ -42,10 +44,13 @@ const WARP_GROUPS_VERSION: &str = "8.0";
 /// A kernel with more shared memory than this must be given it at launch.
 const STATIC_SHARED_BYTES: usize = 48 << 10;
 
+/// Smaller blocks limit a thread's registers no less, so code that serves several shapes allows this many threads.
+const USUAL_BLOCK: u32 = 128;
+
 /// A module that holds one kernel. The kernel must be valid for the target.
 pub fn print(kernel: &Kernel, target: &Target) -> Result<String> {
     let dialect = Dialect::of(target)?;
-    Ok(dialect.module([&dialect.entry(kernel, 0, target, &[])]))
+    Ok(dialect.module([&dialect.entry(kernel, 0, target, &[], None)]))
 }
 
 pub(crate) fn dynamic_shared_bytes(kernel: &Kernel) -> usize {
@@ -119,13 +124,22 @@ impl Dialect {
         text
     }
 
-    /// `position` keeps apart the kernels of a module that have one name.
-    pub fn entry(self, kernel: &Kernel, position: usize, target: &Target, lines: &[Option<Line>]) -> Entry {
+    /// `position` keeps apart the kernels of a module that have one name. Any `sizes` become its last arguments.
+    pub fn entry(
+        self,
+        kernel: &Kernel,
+        position: usize,
+        target: &Target,
+        lines: &[Option<Line>],
+        sizes: Option<&[Size]>,
+    ) -> Entry {
         let mut printer = Printer {
             kernel,
             takes_table: takes_table(kernel, target),
             lines,
             line: None,
+            sizes: sizes.unwrap_or_default(),
+            sizes_taken: 0,
             sm: self.sm,
             text: String::new(),
             counts: [0; 4],
@@ -146,9 +160,11 @@ impl Dialect {
         let control = takes_control_block(kernel).then(|| "control".into());
         let params =
             (0..if printer.takes_table { 1 } else { kernel.params }).map(|param| format!("arg{param}")).chain(control);
+        let params = params.chain((0..printer.sizes.len()).map(|size| format!("size{size}")));
+        let threads = if sizes.is_some() { kernel.block_threads.max(USUAL_BLOCK) } else { kernel.block_threads };
         let params: Vec<_> = params.map(|param| format!("\n\t.param .u64 {param}")).collect();
         // These bounds cap the registers, so that a block always fits and a cooperative grid is always resident.
-        let mut text = format!(".visible .entry {name}({})\n.maxntid {}\n", params.join(","), kernel.block_threads);
+        let mut text = format!(".visible .entry {name}({})\n.maxntid {}\n", params.join(","), threads);
         if cooperative {
             text += &format!(".minnctapersm {}\n", kernel.blocks.div_ceil(target.processors));
         } else if kernel.residents > 1 {
@@ -227,6 +243,8 @@ struct Printer<'a> {
     lines: &'a [Option<Line>],
     /// The file and the line that the table has reached.
     line: Option<(usize, u32)>,
+    sizes: &'a [Size],
+    sizes_taken: usize,
     sm: u32,
     text: String,
     /// The registers handed out so far, by class.
@@ -315,10 +333,7 @@ impl Printer<'_> {
                 Stmt::Let(to, Expr::Const(bits)) if self.ty(to) != Ty::Pred => {
                     self.regs[to] = Some(Operand::Immediate(self.ty(to), bits));
                 }
-                Stmt::Let(to, expr) => {
-                    let register = self.define(to);
-                    self.expr(self.ty(to), register, expr);
-                }
+                Stmt::Let(to, expr) => self.compute(to, expr),
                 Stmt::Set(var, value) => {
                     let to = self.var(var);
                     self.copy(self.ty(value), to, self.operand(value));
@@ -344,6 +359,22 @@ impl Printer<'_> {
             }
         }
         self.finish_products_before(None);
+    }
+
+    /// For the length of one expression, the arguments that hold its sizes stand in for those constants.
+    fn compute(&mut self, to: Reg, expr: Expr) {
+        let (sizes, first) = (self.sizes, self.sizes_taken);
+        while let Some(&Size { constant, .. }) = sizes.get(self.sizes_taken).filter(|size| size.user == to) {
+            let (ty, number) = (self.ty(constant), self.sizes_taken);
+            let register = self.fresh(ty);
+            emit!(self, "ld.param.{} {register}, [size{number}]", Suffix(ty, 'b'));
+            (self.regs[constant], self.sizes_taken) = (Some(register), number + 1);
+        }
+        let register = self.define(to);
+        self.expr(self.ty(to), register, expr);
+        for &Size { constant, bits, .. } in &sizes[first..self.sizes_taken] {
+            self.regs[constant] = Some(Operand::Immediate(self.ty(constant), bits));
+        }
     }
 
     fn governed_by(&mut self, condition: Reg, print: impl FnOnce(&mut Self)) {

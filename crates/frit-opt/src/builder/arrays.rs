@@ -1,6 +1,6 @@
 //! Ops without regions, with their result types inferred.
 
-use frit_ir::{DotDims, Indexing, Literal, OpKind, Precision, Value};
+use frit_ir::{DotDims, Indexing, Literal, OpKind, Precision, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction, UnaryOp};
 use smallvec::smallvec;
 
@@ -43,6 +43,11 @@ impl Builder {
 
     pub fn select(&mut self, predicate: Value, if_true: Value, if_false: Value) -> Value {
         self.elementwise(OpKind::Select, &[predicate, if_true, if_false], self.dtype(if_true))
+    }
+
+    /// Selects between each pair, as far as both lists go.
+    pub fn select_all(&mut self, predicate: Value, if_true: &[Value], if_false: &[Value]) -> Values {
+        if_true.iter().zip(if_false).map(|(&x, &y)| self.select(predicate, x, y)).collect()
     }
 
     pub fn convert(&mut self, a: Value, dtype: DType) -> Value {
@@ -92,6 +97,16 @@ impl Builder {
         let (mut starts, strides): (Dims, Dims) = (smallvec![0; shape.len()], smallvec![1; shape.len()]);
         (starts[dim], shape[dim]) = (part.start, part.len());
         self.slice(a, &starts, &strides, &shape)
+    }
+
+    /// Fills up to a shape with zeros.
+    pub fn pad_after(&mut self, a: Value, shape: &[usize]) -> Value {
+        let zero = self.splat(ArrayType::scalar(self.dtype(a)), 0);
+        self.view(
+            OpKind::Pad { low: smallvec![0; shape.len()], interior: smallvec![0; shape.len()] },
+            &[a, zero],
+            shape,
+        )
     }
 
     pub fn concatenate(&mut self, pieces: &[Value], dim: usize) -> Value {

@@ -101,6 +101,10 @@ impl<'a> Term<'a> {
         self.build(|b| b.elementwise(OpKind::Fma, &operands, b.dtype(self.value)))
     }
 
+    pub fn min(self, other: impl Operand<'a>) -> Self {
+        self.binary(BinaryOp::Minimum, other)
+    }
+
     pub fn abs(self) -> Self {
         self.unary(UnaryOp::Abs)
     }

@@ -8,17 +8,30 @@ mod sort;
 use frit_ir::{OpKind, Program};
 use smallvec::smallvec;
 
+use crate::Context;
 use crate::fold::Access;
 use crate::rewrite::{Rule, rewrite};
+use crate::survey::any_op;
 
 /// Expands sorts and routines.
-pub(crate) fn algorithms(program: Program) -> Program {
+pub(crate) fn algorithms(program: Program, context: &Context) -> Program {
+    let has_sorts = any_op(&program.body, |op| matches!(op.kind, OpKind::Sort { .. }));
+    let reaches = if has_sorts { sort::reaches(&program) } else { Default::default() };
     expand(program, |kind| matches!(kind, OpKind::Sort { .. } | OpKind::Routine { .. }), &|rewriter, op| {
         let operands = rewriter.values(&op.operands);
         match op.kind {
             OpKind::Sort { dim } => {
                 let comparator = rewriter.region(&op.regions[0]);
-                sort::sort(&mut rewriter.b, &operands, dim, &comparator)
+                let wanted =
+                    op.results.iter().map(|result| reaches.get(result).copied().unwrap_or(usize::MAX)).max()?;
+                let order = sort::Order::of(&rewriter.b, &comparator)?;
+                Some(sort::Sorter { threads: context.sorting_threads }.sort(
+                    &mut rewriter.b,
+                    &operands,
+                    dim,
+                    &order,
+                    wanted,
+                ))
             }
             OpKind::Routine { routine, complex } => {
                 let results = rewriter.types(&op.results);
@@ -57,9 +70,7 @@ pub(crate) fn gathers(program: Program) -> Program {
 
 /// Applies a rule to the ops of some kinds. A program that has none is not copied.
 fn expand(program: Program, wanted: fn(&OpKind) -> bool, rule: Rule) -> Program {
-    let mut found = false;
-    program.body.walk(&mut |op| found |= wanted(&op.kind));
-    if !found {
+    if !any_op(&program.body, |op| wanted(&op.kind)) {
         return program;
     }
     rewrite(program, &|rewriter, op| if wanted(&op.kind) { rule(rewriter, op) } else { None })

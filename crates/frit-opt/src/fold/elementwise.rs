@@ -17,6 +17,7 @@ pub(super) fn fold(b: &mut Builder, node: &mut Node) -> Option<Value> {
         (OpKind::Compare { direction, total }, &[x, y]) if x == y && (*total || !b.dtype(x).is_float()) => {
             Some(b.splat(node.ty.clone(), direction.holds(0, 0).into()))
         }
+        (OpKind::Compare { direction, total: true }, &[x, y]) => with_nan_last(b, *direction, [x, y]),
         (OpKind::Compare { direction, .. }, &[x, y]) => {
             test_of_flag(b, *direction, x, y).or_else(|| test_of_indices(b, *direction, [x, y]))
         }
@@ -167,6 +168,34 @@ fn test_of_flag(b: &mut Builder, direction: Direction, x: Value, y: Value) -> Op
         (true, false) => Some(b.unary(UnaryOp::Not, flag)),
         _ => None,
     }
+}
+
+/// Sorts compare floats totally once all zeros are +0 and all NaNs one positive NaN. Plain comparisons say the same.
+fn with_nan_last(b: &mut Builder, direction: Direction, operands: [Value; 2]) -> Option<Value> {
+    let [x, y] = operands.map(|operand| behind_canonical(b, operand));
+    let (x, y) = if matches!(direction, Direction::Gt | Direction::Ge) { (y?, x?) } else { (x?, y?) };
+    Some(
+        b.formula([x, y], |[x, y]| {
+            [match direction {
+                Direction::Lt | Direction::Gt => !x.ge(y) & x.eq(x),
+                Direction::Le | Direction::Ge => y.ge(x) | y.is_nan(),
+                Direction::Eq => x.eq(y) | x.is_nan() & y.is_nan(),
+                Direction::Ne => x.ne(y) & (x.eq(x) | y.eq(y)),
+            }]
+        })[0],
+    )
+}
+
+/// The `x` of `select(x != x, NaN, select(x == 0, +0, x))`.
+fn behind_canonical(b: &Builder, value: Value) -> Option<Value> {
+    let operands = |value: Value, kind: OpKind| Some(b.node(value).filter(|node| node.kind == kind)?.operands.clone());
+    let test = |value: Value, direction| operands(value, OpKind::Compare { direction, total: false });
+    let outer = operands(value, OpKind::Select)?;
+    let inner = operands(outer[2], OpKind::Select)?;
+    let (x, nan) = (inner[2], decode(b.dtype(value), splat_bits(b, outer[1])?));
+    let joins_nans = nan.is_nan() && nan.is_sign_positive() && test(outer[0], Direction::Ne)?[..] == [x, x];
+    let joins_zeros = splat_bits(b, inner[1]) == Some(0) && test(inner[0], Direction::Eq)?[..] == [x, inner[1]];
+    (joins_nans && joins_zeros).then_some(x)
 }
 
 /// Compares two indices in 32 bits, so that equal masks are one value whatever integers they were written with.

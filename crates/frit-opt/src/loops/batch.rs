@@ -4,7 +4,7 @@
 //! - A term (see [`super::sums`]) is finished after the loop. If its shares are small, each instance accumulates or
 //!   records its own. Otherwise the loop records the operands, and one product contracts the trips too.
 //!
-//! Where the blocks would be large, the loop runs in chunks, so that memory does not grow with the trips.
+//! A long loop runs in chunks, so that memory does not grow with the trips.
 
 use frit_ir::{DotDims, Op, OpKind, Program, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction};
@@ -19,8 +19,9 @@ use crate::fold::Placement;
 use crate::rewrite::{Rewriter, rewrite, simplify};
 use crate::survey::{Survey, any_op};
 
-/// The most bytes in the blocks of one chunk.
-const MAX_BYTES: usize = 128 << 20;
+/// The trips in a chunk, which are enough to pay for its launches, as far as its blocks then take between these many bytes.
+const TRIPS: usize = 256;
+const BYTES: [usize; 2] = [1 << 20, 128 << 20];
 
 /// A product with fewer terms in each sum is cheaper to do than to load, and a smaller matrix stays in registers.
 const MIN_TERMS: usize = 16;
@@ -107,7 +108,8 @@ impl<'p> Plan<'p> {
         let blocks = streamed.chain(products.iter().map(|product| &product.op.results[0]));
         let types = blocks.map(|&value| &survey.types[value]).chain(recorded.iter().map(|(_, ty)| ty));
         let trips = streams.counted.trips();
-        let most = (MAX_BYTES / types.map(ArrayType::bytes).sum::<usize>().max(1)).min(trips);
+        let bytes = types.map(ArrayType::bytes).sum::<usize>().max(1);
+        let most = TRIPS.clamp(BYTES[0] / bytes, BYTES[1] / bytes).min(trips);
         // A remainder needs a second copy of the loop.
         let length =
             (most / 2 + 1..=most).rev().take(1 << 16).find(|length| trips.is_multiple_of(*length)).unwrap_or(most);

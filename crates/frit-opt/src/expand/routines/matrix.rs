@@ -12,7 +12,7 @@ use smallvec::smallvec;
 
 use super::notation::Dim::{Columns, Rows};
 use super::notation::{Array, Dim};
-use crate::expand::sort::sort;
+use crate::expand::sort::{Order, Sorter};
 
 /// The largest order that is done without loops.
 pub(super) const SMALL: usize = 8;
@@ -147,7 +147,8 @@ impl Array<'_> {
         let params = [self.dtype(), self.dtype(), DType::I32, DType::I32].map(ArrayType::scalar);
         let sorted = self.with(|b| {
             let comparator = b.region(&params, |b, params| smallvec![b.compare(direction, params[0], params[1])]);
-            sort(b, &arrays, dim, &comparator).expect("the comparator is elementwise")
+            let order = Order::of(b, &comparator).expect("the comparator is elementwise");
+            Sorter::NARROW.whole(b, &arrays, dim, &order)
         });
         [0, 1].map(|lane| self.build(|_| sorted[lane]))
     }

@@ -1,0 +1,120 @@
+//! Stable sorts along one dimension, for any comparator.
+//!
+//! A small sort is a [`network`], a large one [merges](merge), and one of which only the beginning is used first
+//! [selects](select) the few elements that may end up there.
+//!
+//! Only the *keys*, the arrays that the comparator reads, are moved, along with one more: the only other array, or else each
+//! element's original *position*, by which the others are gathered at the end.
+
+mod merge;
+mod network;
+mod order;
+mod select;
+
+use frit_ir::{OpKind, Program, Value, Values};
+use frit_types::{DType, Dims};
+use rustc_hash::FxHashMap;
+
+pub(super) use self::order::Order;
+use crate::builder::Builder;
+use crate::fold::Spread;
+use crate::survey::Survey;
+
+/// A merge has less work than a network but a longer chain of loads, so it takes rows and arrays of at least these sizes.
+const MIN_MERGED_ROW: usize = 512;
+const MIN_MERGED: usize = 1 << 13;
+
+#[derive(Clone, Copy)]
+pub(super) struct Sorter {
+    /// How many share a tile of a merge.
+    pub threads: usize,
+}
+
+impl Sorter {
+    /// For sorts too short for it to matter.
+    pub const NARROW: Self = Self { threads: 32 };
+
+    /// Sorts so that the first `wanted` elements of each row are right.
+    pub fn sort(self, b: &mut Builder, arrays: &[Value], dim: usize, order: &Order, wanted: usize) -> Values {
+        let shape = b.shape(arrays[0]);
+        if !select::pays(shape[dim], wanted) {
+            return self.whole(b, arrays, dim, order);
+        }
+        let first = along_last(b, arrays, dim, |b, arrays| select::first(b, self, arrays, order, wanted));
+        first.into_iter().map(|array| b.pad_after(array, &shape)).collect()
+    }
+
+    pub fn whole(self, b: &mut Builder, arrays: &[Value], dim: usize, order: &Order) -> Values {
+        let shape = b.shape(arrays[0]);
+        let is_large = shape[dim] >= MIN_MERGED_ROW && b.ty(arrays[0]).elements() >= MIN_MERGED;
+        let merges = is_large && order.seems_strict(b);
+        let others: Values =
+            (0..arrays.len()).filter(|lane| !order.keys.contains(lane)).map(|lane| arrays[lane]).collect();
+        // A network is stable only if it breaks ties by position.
+        let has_positions = if merges { others.len() > 1 } else { arrays.len() > 1 || !order.ties_are_identical(b) };
+
+        let mut moved = order.keys_of(arrays);
+        match has_positions {
+            true => moved.push(b.iota(index_type(shape[dim]), &shape, dim)),
+            false => moved.extend(others),
+        }
+        let sorted = match merges {
+            true => along_last(b, &moved, dim, |b, moved| merge::sort(b, moved, order, self.threads)),
+            false => network::sort(b, &moved, dim, order),
+        };
+        let last = sorted[sorted.len() - 1];
+        let result = |(lane, &array): (usize, &Value)| match order.keys.iter().position(|&key| key == lane) {
+            Some(key) => sorted[key],
+            None if !has_positions => last,
+            None if counts_along(b, array, dim) => b.convert(last, b.dtype(array)),
+            None => b.take_along(array, dim, last),
+        };
+        arrays.iter().enumerate().map(result).collect()
+    }
+}
+
+/// For each result of a sort that is only ever sliced: how far along its rows the slices reach.
+pub(super) fn reaches(program: &Program) -> FxHashMap<Value, usize> {
+    let (survey, mut slices) = (Survey::of(program), FxHashMap::<Value, (usize, usize)>::default());
+    program.body.walk(&mut |op| {
+        if let OpKind::Sort { .. } = op.kind {
+            slices.extend(op.results.iter().map(|&result| (result, (0, 0))));
+        } else if let OpKind::Slice { starts, strides } = &op.kind
+            && let Some(&OpKind::Sort { dim }) = survey.definition(op.operands[0]).map(|sort| &sort.kind)
+        {
+            let (count, reach) = slices.entry(op.operands[0]).or_default();
+            let last = starts[dim] + survey.types[op.results[0]].shape[dim].saturating_sub(1) * strides[dim];
+            (*count, *reach) = (*count + 1, (last + 1).max(*reach));
+        }
+    });
+    let only_sliced = slices.into_iter().filter(|&(value, (count, _))| count == survey.uses[value]);
+    only_sliced.map(|(value, (_, reach))| (value, reach)).collect()
+}
+
+/// Does something to arrays while a dimension is their last.
+fn along_last(
+    b: &mut Builder,
+    arrays: &[Value],
+    dim: usize,
+    with: impl FnOnce(&mut Builder, &[Value]) -> Values,
+) -> Values {
+    let mut swap: Dims = (0..b.ty(arrays[0]).rank()).collect();
+    let last = swap.len() - 1;
+    swap.swap(dim, last);
+    let turned: Values = arrays.iter().map(|&array| b.transpose(array, &swap)).collect();
+    with(b, &turned).into_iter().map(|array| b.transpose(array, &swap)).collect()
+}
+
+/// A shape with its last dimension replaced by others.
+fn ending_in(shape: &[usize], last: &[usize]) -> Dims {
+    [&shape[..shape.len() - 1], last].concat().into()
+}
+
+fn index_type(length: usize) -> DType {
+    if length <= 1 << 30 { DType::I32 } else { DType::I64 }
+}
+
+fn counts_along(b: &Builder, array: Value, dim: usize) -> bool {
+    let Spread { source, dims } = Spread::of(b, array);
+    matches!(b.kind(source), Some(OpKind::Iota { .. })) && dims[0] == Some(dim)
+}
