@@ -54,6 +54,14 @@ pub trait Device: Send + Sync {
     /// Free and total bytes, where the device knows them.
     fn memory(&self) -> Option<(usize, usize)>;
 
+    /// Whether all submitted work is done. It does not wait.
+    fn is_idle(&self) -> bool {
+        true
+    }
+
+    /// Says that there has been no work for a while, so that what only serves the next call can be given back.
+    fn rest(&self) {}
+
     /// Queues a copy from the host. `data` may be reused as soon as this returns.
     fn upload(&self, to: DevicePtr, data: &[u8]) -> Result<()>;
 

@@ -6,6 +6,7 @@ use cranelift_entity::{EntityRef, SecondaryMap};
 use frit_kernel::{CallId, KernelId, Schedule, Slot, Step};
 use frit_types::{ArrayType, Error, Result};
 
+use crate::pool::Constants;
 use crate::{Buffer, Callable, DevicePtr, KernelReport, Loading, Module, Pool, Watch};
 
 /// An array in the host's memory.
@@ -40,14 +41,14 @@ pub struct Executable {
     schedule: Schedule,
     module: Box<dyn Module>,
     calls: Vec<Box<dyn Callable>>,
-    constants: Vec<Buffer>,
+    constants: Constants,
 }
 
 impl Executable {
     pub fn load(pool: &Pool, schedule: Schedule, loading: &Loading) -> Result<Self> {
         let module = pool.device().load(schedule.kernels.values().as_slice(), loading)?;
         let calls = schedule.calls.values().map(|call| pool.device().prepare(call)).collect::<Result<_>>()?;
-        let constants = schedule.constants.iter().map(|(_, data)| pool.upload(data)).collect::<Result<_>>()?;
+        let constants = Constants::upload(pool, &schedule)?;
         Ok(Self { pool: pool.clone(), schedule, module, calls, constants })
     }
 
@@ -88,7 +89,7 @@ impl Executable {
         if args.len() != params.len() {
             return Err(Error::Invalid(format!("the program takes {} arguments, not {}", params.len(), args.len())));
         }
-        let watch = self.pool.watch();
+        let (watch, _call) = (self.pool.watch(), self.pool.begin_call());
         let mut run =
             Run { executable: self, watch, slots: vec![None; slots.len()], pointers: Vec::new(), callbacks, timings };
         for (position, (&slot, arg)) in params.iter().zip(args).enumerate() {
@@ -104,8 +105,8 @@ impl Executable {
             }
             run.set(slot, arg);
         }
-        for ((slot, _), constant) in constants.iter().zip(&self.constants) {
-            run.set(*slot, constant.clone());
+        for ((slot, _), constant) in constants.iter().zip(self.constants.buffers(&self.pool, &self.schedule)?) {
+            run.set(*slot, constant);
         }
         run.steps(steps)?;
         // A result may be one of the arguments, but must not follow what another library writes there.

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use frit_kernel::{Kernel, KernelId, Launch, Schedule, Scope, Slot, SlotInfo, Step, Target};
 use frit_types::{ArrayType, DType, Error, Loc, Result};
 
+use crate::pool::Sweeper;
 use crate::*;
 
 const MIB: usize = 1 << 20;
@@ -17,6 +18,10 @@ struct Memory {
     contents: BTreeMap<DevicePtr, Vec<u8>>,
     allocations: u64,
     copies: usize,
+    /// What there is beyond [`CAPACITY`].
+    extension: usize,
+    is_busy: bool,
+    rests: usize,
 }
 
 #[derive(Clone)]
@@ -54,7 +59,16 @@ impl Device for Fake {
     }
 
     fn memory(&self) -> Option<(usize, usize)> {
-        Some((CAPACITY - self.with(|memory| memory.sizes.values().sum::<usize>()), CAPACITY))
+        let (used, total) = self.with(|memory| (memory.sizes.values().sum::<usize>(), CAPACITY + memory.extension));
+        Some((total - used, total))
+    }
+
+    fn is_idle(&self) -> bool {
+        self.with(|memory| !memory.is_busy)
+    }
+
+    fn rest(&self) {
+        self.with(|memory| memory.rests += 1);
     }
 
     fn upload(&self, to: DevicePtr, data: &[u8]) -> Result<()> {
@@ -123,12 +137,15 @@ fn small_buffers_share_a_slab_without_overlapping() {
 }
 
 #[test]
-fn the_last_block_freed_is_the_first_reused() {
+fn addresses_do_not_depend_on_the_order_of_freeing() {
     let (_, pool) = open();
-    let [first, second] = [(); 2].map(|()| pool.allocate(1000).unwrap());
-    let expected = second.ptr();
-    drop((first, second));
-    assert_eq!(pool.allocate(900).unwrap().ptr(), expected);
+    let addresses = [0, 1, 3, 2].map(|turn| {
+        let mut buffers: Vec<_> = [1000, 900, 1000, MIB, MIB].map(|bytes| pool.allocate(bytes).unwrap()).into();
+        let addresses: Vec<_> = buffers.iter().map(Buffer::ptr).collect();
+        buffers.rotate_left(turn);
+        addresses
+    });
+    assert!(addresses.iter().all(|each| *each == addresses[0]), "{addresses:?}");
 }
 
 #[test]
@@ -289,4 +306,74 @@ fn wrong_arguments_are_refused() {
     for args in [vec![], vec![pool.allocate(8).unwrap()], vec![other.allocate(4).unwrap()]] {
         assert!(matches!(executable.run(args, &mut no_callbacks), Err(Error::Invalid(_))));
     }
+}
+
+/// Gives the bytes that the pool holds after this many ticks.
+fn held_after(ticks: usize, sweeper: &mut Sweeper, pool: &Pool) -> usize {
+    (0..ticks).for_each(|_| sweeper.tick(pool));
+    pool.statistics().bytes_held
+}
+
+#[test]
+fn a_quiet_pool_gives_back_all_but_live_buffers() {
+    let ((device, pool), sweeper) = (open(), &mut Sweeper::default());
+    let live = pool.allocate(MIB).unwrap();
+    drop(pool.allocate(4 * MIB).unwrap());
+    assert_eq!([3, 1, 5].map(|ticks| held_after(ticks, sweeper, &pool)), [5 * MIB, MIB, MIB]);
+    drop(live);
+    assert_eq!((held_after(1, sweeper, &pool), device.with(|memory| memory.rests)), (0, 1));
+}
+
+#[test]
+fn nothing_is_given_back_between_calls_or_during_work() {
+    let ((device, pool), sweeper) = (open(), &mut Sweeper::default());
+    let executable = load(&pool, vec![Step::Callback { id: 0, args: vec![], results: vec![] }]);
+    drop(pool.allocate(4 * MIB).unwrap());
+    for ticks_inside in [0, 0, 0, 10] {
+        let mut wait = |_, _: &[HostArray], _: &mut [HostArray]| {
+            assert_eq!(held_after(ticks_inside, sweeper, &pool), 6 * MIB);
+            Ok(())
+        };
+        assert_eq!((call(&pool, &executable, 1, &mut wait), held_after(2, sweeper, &pool)), (Ok(1), 6 * MIB));
+    }
+    device.with(|memory| memory.is_busy = true);
+    assert_eq!(held_after(10, sweeper, &pool), 6 * MIB);
+    device.with(|memory| memory.is_busy = false);
+    assert_eq!(held_after(3, sweeper, &pool), 2 * MIB);
+}
+
+#[test]
+fn constants_leave_after_the_last_array_and_return_for_the_next_call() {
+    let [x, _, ten, _] = slots();
+    let ((device, pool), sweeper) = (open(), &mut Sweeper::default());
+    device.with(|memory| memory.extension = 100 * MIB);
+    // Short-lived arrays leave each constant alone in a slab.
+    let programs = [(); 20].map(|()| {
+        let arrays = [(); 4].map(|()| pool.allocate(MIB / 2).unwrap());
+        (load(&pool, vec![Step::Allocate(x), launch(DOUBLE, ten, x)]), arrays)
+    });
+    let (executables, live) = (programs.map(|(executable, _)| executable), pool.allocate(MIB).unwrap());
+    assert!(held_after(10, sweeper, &pool) > 40 * MIB);
+    drop(live);
+    assert_eq!(held_after(1, sweeper, &pool), 0);
+    assert_eq!(executables.map(|executable| call(&pool, &executable, 0, &mut no_callbacks).unwrap()), [20; 20]);
+}
+
+#[test]
+fn a_busy_pool_gives_stale_memory_to_a_full_device() {
+    let ((device, pool), sweeper) = (open(), &mut Sweeper::default());
+    device.with(|memory| memory.extension = 1000 * MIB);
+    let executable = load(&pool, vec![]);
+    drop(pool.allocate(128 * MIB).unwrap());
+    let mut work = || {
+        for _ in 0..5 {
+            drop(pool.allocate(96 * MIB).unwrap());
+            sweeper.tick(&pool);
+            assert_eq!(call(&pool, &executable, 1, &mut no_callbacks), Ok(1));
+        }
+        (pool.statistics().bytes_held / MIB, device.with(|memory| memory.allocations))
+    };
+    assert_eq!(work(), (2 + 128 + 96, 3));
+    device.allocate(700 * MIB).unwrap();
+    assert_eq!(work(), (2 + 96, 4));
 }

@@ -1,125 +1,50 @@
-//! Device memory, kept for reuse.
-//!
-//! A *chunk* is one allocation from the device. A *block* is the part of a chunk that backs one [`Buffer`]; its size is
-//! one of a few *classes*. A large block is a whole chunk. Small ones are cut from a shared chunk, the *slab*, because
-//! a driver takes far longer to allocate than to launch a kernel.
-//!
-//! A dropped buffer's block is *idle*, and is the next one that its class hands out, so a loop sees the same addresses
-//! on every trip. The device's queue is ordered, so this is safe even while queued work still uses the block.
+//! Device memory, kept for reuse while there is work and given back when there is none.
 
+mod blocks;
+mod constants;
+mod pauses;
+mod sweeper;
+
+use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use frit_types::{Error, Result};
-use rustc_hash::FxHashMap;
 
-use crate::{ALIGNMENT, Device, DevicePtr, Interrupts, Watch};
+pub use self::blocks::Statistics;
+use self::blocks::{Block, Blocks, class};
+use self::constants::AllConstants;
+pub(crate) use self::constants::Constants;
+#[cfg(test)]
+pub(crate) use self::sweeper::Sweeper;
+use crate::{Device, DevicePtr, Interrupts, Watch};
 
-const SLAB_BYTES: usize = 2 << 20;
-const LARGEST_IN_SLAB: usize = SLAB_BYTES / 4;
-/// With less idle memory than this the pool grows without asking how much the device has.
-const HARMLESS_IDLE_BYTES: usize = 1 << 30;
-
-/// Eight classes to each doubling waste at most an eighth, and never more than 16 MiB.
-fn class(bytes: usize) -> Option<usize> {
-    let step = ((1 << bytes.max(1).ilog2()) / 8).clamp(ALIGNMENT, 16 << 20);
-    bytes.max(1).checked_next_multiple_of(step)
-}
-
-struct Chunk {
-    device: Arc<dyn Device>,
-    base: DevicePtr,
-    bytes: usize,
-}
-
-impl Drop for Chunk {
-    fn drop(&mut self) {
-        self.device.free(self.base, self.bytes);
-    }
-}
-
-struct Block {
-    ptr: DevicePtr,
-    bytes: usize,
-    chunk: Arc<Chunk>,
-}
-
-/// What a pool has done so far. Sizes are those of classes, not of requests.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Statistics {
-    pub bytes_in_use: usize,
-    pub peak_bytes_in_use: usize,
-    /// Taken from the device, whether in use or idle.
-    pub bytes_held: usize,
-    pub peak_bytes_held: usize,
-    pub allocations: usize,
-    pub largest_allocation: usize,
+/// A device that panics leaves the data whole, since it is called between changes and not during one.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[derive(Default)]
 struct State {
-    idle: FxHashMap<usize, Vec<Block>>,
-    /// What is not yet cut from the newest slab.
-    slab: Option<Block>,
-    statistics: Statistics,
+    blocks: Blocks,
+    calls_begun: usize,
+    calls_under_way: usize,
+    /// The tick in which a call last looked whether the device is full.
+    last_look: u64,
+    has_sweeper: bool,
 }
 
 impl State {
-    fn take(&mut self, device: &Arc<dyn Device>, bytes: usize) -> Result<Block> {
-        if let Some(block) = self.idle.get_mut(&bytes).and_then(Vec::pop) {
-            return Ok(block);
-        }
-        if bytes > LARGEST_IN_SLAB {
-            return self.grow(device, bytes);
-        }
-        let Block { ptr, bytes: left, chunk } = match self.slab.take() {
-            Some(slab) if slab.bytes >= bytes => slab,
-            _ => self.grow(device, SLAB_BYTES)?,
-        };
-        self.slab = Some(Block { ptr: DevicePtr(ptr.0 + bytes as u64), bytes: left - bytes, chunk: chunk.clone() });
-        Ok(Block { ptr, bytes, chunk })
-    }
-
-    fn grow(&mut self, device: &Arc<dyn Device>, bytes: usize) -> Result<Block> {
-        // A host that overcommits never refuses, so a refusal cannot be the only thing that bounds idle memory.
-        let idle = self.statistics.bytes_held - self.statistics.bytes_in_use;
-        if idle > HARMLESS_IDLE_BYTES && device.memory().is_none_or(|(_, total)| idle > total / 4) {
-            self.trim();
-        }
-        let base = match device.allocate(bytes) {
-            Err(Error::OutOfMemory(_)) => {
-                self.trim();
-                device.allocate(bytes)
-            }
-            other => other,
-        }?;
-        self.statistics.bytes_held += bytes;
-        self.statistics.peak_bytes_held = self.statistics.peak_bytes_held.max(self.statistics.bytes_held);
-        Ok(Block { ptr: base, bytes, chunk: Arc::new(Chunk { device: device.clone(), base, bytes }) })
-    }
-
-    fn trim(&mut self) {
-        // Each block holds one reference to its chunk, so a chunk is unused when its idle blocks hold them all.
-        let mut in_use = FxHashMap::default();
-        for Block { chunk, .. } in self.idle.values().flatten().chain(&self.slab) {
-            let blocks = in_use.entry(chunk.base).or_insert_with(|| Arc::strong_count(chunk));
-            *blocks -= 1;
-            if *blocks == 0 {
-                self.statistics.bytes_held -= chunk.bytes;
-            }
-        }
-        let keep = |block: &Block| in_use[&block.chunk.base] > 0;
-        self.slab = self.slab.take().filter(keep);
-        self.idle.retain(|_, blocks| {
-            blocks.retain(keep);
-            !blocks.is_empty()
-        });
+    /// A number that grows whenever the pool is used.
+    fn activity(&self) -> usize {
+        self.calls_begun + self.blocks.statistics.allocations
     }
 }
 
 struct Shared {
     device: Arc<dyn Device>,
     state: Mutex<State>,
+    constants: AllConstants,
     interrupts: Interrupts,
 }
 
@@ -130,7 +55,8 @@ pub struct Pool(Arc<Shared>);
 impl Pool {
     /// Takes no memory until a buffer is asked for.
     pub fn new(device: Arc<dyn Device>) -> Self {
-        Self(Arc::new(Shared { device, state: Mutex::default(), interrupts: Interrupts::new() }))
+        let (state, constants, interrupts) = Default::default();
+        Self(Arc::new(Shared { device, state, constants, interrupts }))
     }
 
     pub fn device(&self) -> &dyn Device {
@@ -149,18 +75,27 @@ impl Pool {
         self.0.interrupts.watch()
     }
 
+    /// Keeps the sweeper off until the result is dropped.
+    pub(crate) fn begin_call(&self) -> CallUnderWay<'_> {
+        let state = &mut *self.state();
+        if mem::replace(&mut state.last_look, state.blocks.tick) != state.blocks.tick {
+            state.blocks.relieve(self.device());
+        }
+        state.calls_begun += 1;
+        state.calls_under_way += 1;
+        CallUnderWay(self)
+    }
+
     /// A buffer with arbitrary contents.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
         let mut state = self.state();
-        let block = match class(bytes).map(|size| state.take(&self.0.device, size)) {
-            None | Some(Err(Error::OutOfMemory(_))) => return Err(self.out_of_memory(bytes, &state.statistics)),
+        let block = match class(bytes).map(|size| state.blocks.take(&self.0.device, size)) {
+            None | Some(Err(Error::OutOfMemory(_))) => return Err(self.out_of_memory(bytes, &state.blocks.statistics)),
             Some(other) => other?,
         };
-        let statistics = &mut state.statistics;
-        statistics.bytes_in_use += block.bytes;
-        statistics.peak_bytes_in_use = statistics.peak_bytes_in_use.max(statistics.bytes_in_use);
-        statistics.allocations += 1;
-        statistics.largest_allocation = statistics.largest_allocation.max(block.bytes);
+        if !mem::replace(&mut state.has_sweeper, true) {
+            sweeper::start(self);
+        }
         let (ptr, pool) = (block.ptr, self.clone());
         Ok(Buffer(Arc::new(Lease { ptr, bytes, block: Some(block), _lender: None, exposures: 0.into(), pool })))
     }
@@ -183,16 +118,15 @@ impl Pool {
 
     /// Gives back to the device every chunk that no buffer uses.
     pub fn trim(&self) {
-        self.state().trim();
+        self.state().blocks.trim();
     }
 
     pub fn statistics(&self) -> Statistics {
-        self.state().statistics
+        self.state().blocks.statistics
     }
 
-    /// A device that panics leaves the state whole, since it is called between changes and not during one.
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.state)
     }
 
     fn out_of_memory(&self, bytes: usize, statistics: &Statistics) -> Error {
@@ -203,6 +137,14 @@ impl Pool {
             free.unwrap_or_default(),
             statistics.bytes_in_use,
         ))
+    }
+}
+
+pub(crate) struct CallUnderWay<'a>(&'a Pool);
+
+impl Drop for CallUnderWay<'_> {
+    fn drop(&mut self) {
+        self.0.state().calls_under_way -= 1;
     }
 }
 
@@ -220,9 +162,7 @@ struct Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         if let Some(block) = self.block.take() {
-            let mut state = self.pool.state();
-            state.statistics.bytes_in_use -= block.bytes;
-            state.idle.entry(block.bytes).or_default().push(block);
+            self.pool.state().blocks.put_back(block);
         }
     }
 }

@@ -1,0 +1,170 @@
+//! Cutting a device's memory into blocks, and keeping them for reuse.
+//!
+//! A *chunk* is one allocation from the device. A *block* is the part of a chunk that backs one buffer; its size is
+//! one of a few *classes*. A large block is a whole chunk. Small ones are cut from a shared chunk, the *slab*, because
+//! a driver takes far longer to allocate than to launch a kernel.
+//!
+//! A dropped buffer's block is *idle*. The device's queue is ordered, so it can be handed out again even while queued
+//! work still uses it. A class hands out the idle block that was made first. Addresses then depend only on which
+//! buffers are alive, and not on the order in which others were dropped, so calls and trips of a loop repeat theirs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use frit_types::{Error, Result};
+use rustc_hash::FxHashMap;
+
+use crate::{ALIGNMENT, Device, DevicePtr};
+
+const SLAB_BYTES: usize = 2 << 20;
+const LARGEST_IN_SLAB: usize = SLAB_BYTES / 4;
+/// With less idle memory than this the pool grows without asking how much the device has.
+const HARMLESS_IDLE_BYTES: usize = 1 << 30;
+/// A block is *stale* once it has been idle through this many ticks.
+const STALE_TICKS: u64 = 2;
+/// Less stale memory than this is not worth a wait for the device.
+const HARMLESS_STALE_BYTES: usize = 64 << 20;
+
+/// Eight classes to each doubling waste at most an eighth, and never more than 16 MiB.
+pub fn class(bytes: usize) -> Option<usize> {
+    let step = ((1 << bytes.max(1).ilog2()) / 8).clamp(ALIGNMENT, 16 << 20);
+    bytes.max(1).checked_next_multiple_of(step)
+}
+
+struct Chunk {
+    device: Arc<dyn Device>,
+    base: DevicePtr,
+    bytes: usize,
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        self.device.free(self.base, self.bytes);
+    }
+}
+
+pub struct Block {
+    pub ptr: DevicePtr,
+    bytes: usize,
+    chunk: Arc<Chunk>,
+    /// Blocks are numbered in the order of their making.
+    number: usize,
+    /// The tick in which it was last in use.
+    last_use: u64,
+}
+
+/// What a pool has done so far. Sizes are those of classes, not of requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Statistics {
+    pub bytes_in_use: usize,
+    pub peak_bytes_in_use: usize,
+    /// Taken from the device, whether in use or idle.
+    pub bytes_held: usize,
+    pub peak_bytes_held: usize,
+    pub allocations: usize,
+    pub largest_allocation: usize,
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    /// By class, and then by number.
+    idle: FxHashMap<usize, BTreeMap<usize, Block>>,
+    /// What is not yet cut from the newest slab.
+    slab: Option<Block>,
+    /// How many are not idle.
+    pub in_use: usize,
+    /// The sweeper's clock.
+    pub tick: u64,
+    pub statistics: Statistics,
+}
+
+impl Blocks {
+    /// `bytes` is a class.
+    pub fn take(&mut self, device: &Arc<dyn Device>, bytes: usize) -> Result<Block> {
+        let block = match self.idle.get_mut(&bytes).and_then(BTreeMap::pop_first) {
+            Some((_, block)) => block,
+            None if bytes > LARGEST_IN_SLAB => self.grow(device, bytes)?,
+            None => self.cut(device, bytes)?,
+        };
+        let statistics = &mut self.statistics;
+        statistics.bytes_in_use += bytes;
+        statistics.peak_bytes_in_use = statistics.peak_bytes_in_use.max(statistics.bytes_in_use);
+        statistics.allocations += 1;
+        statistics.largest_allocation = statistics.largest_allocation.max(bytes);
+        self.in_use += 1;
+        Ok(block)
+    }
+
+    pub fn put_back(&mut self, block: Block) {
+        self.statistics.bytes_in_use -= block.bytes;
+        self.in_use -= 1;
+        self.idle.entry(block.bytes).or_default().insert(block.number, Block { last_use: self.tick, ..block });
+    }
+
+    fn cut(&mut self, device: &Arc<dyn Device>, bytes: usize) -> Result<Block> {
+        let Block { ptr, bytes: left, chunk, .. } = match self.slab.take() {
+            Some(slab) if slab.bytes >= bytes => slab,
+            _ => self.grow(device, SLAB_BYTES)?,
+        };
+        self.slab = Some(self.block(DevicePtr(ptr.0 + bytes as u64), left - bytes, chunk.clone()));
+        Ok(self.block(ptr, bytes, chunk))
+    }
+
+    fn block(&self, ptr: DevicePtr, bytes: usize, chunk: Arc<Chunk>) -> Block {
+        Block { ptr, bytes, chunk, number: self.statistics.allocations, last_use: self.tick }
+    }
+
+    fn grow(&mut self, device: &Arc<dyn Device>, bytes: usize) -> Result<Block> {
+        // A host that overcommits never refuses, so a refusal cannot be the only thing that bounds idle memory.
+        let idle = self.statistics.bytes_held - self.statistics.bytes_in_use;
+        if idle > HARMLESS_IDLE_BYTES && device.memory().is_none_or(|(_, total)| idle > total / 4) {
+            self.trim();
+        }
+        let base = match device.allocate(bytes) {
+            Err(Error::OutOfMemory(_)) => {
+                self.trim();
+                device.allocate(bytes)
+            }
+            other => other,
+        }?;
+        self.statistics.bytes_held += bytes;
+        self.statistics.peak_bytes_held = self.statistics.peak_bytes_held.max(self.statistics.bytes_held);
+        Ok(self.block(base, bytes, Arc::new(Chunk { device: device.clone(), base, bytes })))
+    }
+
+    /// Gives back every chunk that no buffer uses.
+    pub fn trim(&mut self) {
+        self.give_back(|_| true);
+    }
+
+    /// Gives back the chunks that are stale, if the device has less than an eighth of its memory free.
+    pub fn relieve(&mut self, device: &dyn Device) {
+        let tick = self.tick;
+        let is_stale = |block: &Block| tick - block.last_use > STALE_TICKS;
+        let stale = self.idle.values().flat_map(BTreeMap::values).filter(|block| is_stale(block));
+        if stale.map(|block| block.bytes).sum::<usize>() > HARMLESS_STALE_BYTES
+            && device.memory().is_some_and(|(free, total)| free < total / 8)
+        {
+            self.give_back(is_stale);
+        }
+    }
+
+    /// Frees the chunks whose blocks are all idle and spare.
+    fn give_back(&mut self, is_spare: impl Fn(&Block) -> bool) {
+        // Each block holds one reference to its chunk, so a chunk is unwanted when its spare blocks hold them all.
+        let mut wanted = FxHashMap::default();
+        for block in self.idle.values().flat_map(BTreeMap::values).chain(&self.slab) {
+            let blocks = wanted.entry(block.chunk.base).or_insert_with(|| Arc::strong_count(&block.chunk));
+            *blocks -= usize::from(is_spare(block));
+            if *blocks == 0 {
+                self.statistics.bytes_held -= block.chunk.bytes;
+            }
+        }
+        let keep = |block: &Block| wanted[&block.chunk.base] > 0;
+        self.slab = self.slab.take().filter(keep);
+        self.idle.retain(|_, blocks| {
+            blocks.retain(|_, block| keep(block));
+            !blocks.is_empty()
+        });
+    }
+}
