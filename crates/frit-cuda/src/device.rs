@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use frit_kernel::{Kernel, Target};
+use frit_kernel::{Kernel, KernelId, Target};
 use frit_runtime::{Callable, Device, DevicePtr, Fence, Loading, Module, Streams};
 use frit_types::{Call, Result};
 
@@ -18,6 +18,7 @@ use crate::driver::{Driver, Handle};
 use crate::module::CudaModule;
 use crate::printed::Printed;
 use crate::queue::{Lull, Queue};
+use crate::stacks::Stacks;
 use crate::transfer::Rings;
 use crate::vendor::Vendor;
 
@@ -30,6 +31,7 @@ pub struct CudaDevice {
     uploads: Arc<Rings>,
     downloads: Rings,
     control: ControlBlock,
+    stacks: Stacks,
     vendor: Vendor,
 }
 
@@ -53,6 +55,7 @@ impl CudaDevice {
             vendor: Vendor::new(&batcher, &settings.wheels, release),
             batcher,
             control: ControlBlock::new(&queue)?,
+            stacks: Stacks::new(&queue)?,
             queue,
         };
         tracing::debug!("opened {} ({}) with a driver of CUDA {release}", device.kind, device.target.name);
@@ -142,6 +145,19 @@ impl Device for CudaDevice {
         Some((free, total))
     }
 
+    fn is_idle(&self) -> bool {
+        self.queue.is_idle() == Ok(true)
+    }
+
+    /// The rings stay: they are in the host's memory, and slow to pin again.
+    fn rest(&self) {
+        self.batcher.forget(|_| true);
+        self.queue.retire(&[]);
+        if let Err(error) = self.stacks.shrink(&self.queue) {
+            tracing::debug!("{error}");
+        }
+    }
+
     fn upload(&self, to: DevicePtr, data: &[u8]) -> Result<()> {
         self.batcher.flush()?;
         self.uploads.upload(to, data)
@@ -164,6 +180,9 @@ impl Device for CudaDevice {
             self.control.address,
         );
         module.load(&self.assembler, &loading.cache)?;
+        for (id, kernel) in (0..).map(KernelId::from_u32).zip(kernels) {
+            self.stacks.expect(kernel.local_bytes() + module.spilled_bytes(id)?);
+        }
         Ok(Box::new(module))
     }
 

@@ -128,6 +128,11 @@ pub enum NodeAttribute {
 #[repr(C, align(64))]
 pub struct NodeAttributeValue(pub c_int);
 
+#[repr(i32)]
+pub enum Limit {
+    StackBytes = 0,
+}
+
 pub const PINNED_AND_MAPPED: c_uint = 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_WITHOUT_TIMING: c_uint = 2;
@@ -164,6 +169,8 @@ entry_points! {
     retain_context = "cuDevicePrimaryCtxRetain"(*mut Handle, c_int);
     set_context = "cuCtxSetCurrent"(Handle);
     wait_for_context = "cuCtxSynchronize"();
+    limit = "cuCtxGetLimit"(*mut usize, Limit);
+    set_limit = "cuCtxSetLimit"(Limit, usize);
     create_stream = "cuStreamCreate"(*mut Handle, c_uint);
     query_stream = "cuStreamQuery"(Handle);
     wait_for_stream = "cuStreamSynchronize"(Handle);

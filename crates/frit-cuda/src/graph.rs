@@ -1,7 +1,8 @@
 //! Replays batches as CUDA graphs.
 //!
 //! A batch's *shape* is its actions without their addresses. A shape gets a graph the second time that it is seen. The
-//! pool reuses memory in a short cycle, so the addresses mostly repeat too, and those that do get a graph of their own.
+//! pool reuses memory in a short cycle, so the addresses mostly repeat too, and those that do get a graph of their own,
+//! or take over one that has fallen out of use.
 //! For any others the most similar graph is *patched*, which costs less than launching the commands that differ.
 
 #![allow(unsafe_code)]
@@ -22,6 +23,8 @@ use crate::queue::Queue;
 const MIN_NODES: usize = 4;
 const MAX_SHAPES: usize = 256;
 const GRAPHS_PER_SHAPE: usize = 4;
+/// A graph is out of use when its shape has come this often without it.
+const PATIENCE: u64 = 32;
 
 const BUILDING: &str = "building a graph";
 
@@ -33,12 +36,14 @@ struct Graph {
     instance: Handle,
     nodes: Vec<Handle>,
     args: Vec<DevicePtr>,
+    /// In uses of its shape.
+    last_use: u64,
 }
 
 impl Graph {
     fn build(queue: &Arc<Queue>, batch: &Batch) -> Result<Self> {
-        let (template, instance) = Default::default();
-        let mut graph = Self { queue: queue.clone(), template, instance, nodes: vec![], args: batch.args.clone() };
+        let (template, instance, nodes, last_use) = Default::default();
+        let mut graph = Self { queue: queue.clone(), template, instance, nodes, args: batch.args.clone(), last_use };
         // SAFETY: the pointer is to a local.
         queue.call(BUILDING, |driver| unsafe { (driver.create_graph)(&mut graph.template, 0) })?;
         batch.commands().try_for_each(|(action, args)| graph.append(action, args))?;
@@ -129,25 +134,37 @@ struct Shape {
     misses: VecDeque<u64>,
     /// The driver would not make a graph of it.
     is_refused: bool,
+    uses: u64,
     last_use: u64,
 }
 
 impl Shape {
     fn graph(&mut self, queue: &Arc<Queue>, batch: &Batch) -> Result<&Graph> {
-        if let Some(exact) = self.graphs.iter().position(|graph| graph.args == batch.args) {
-            return Ok(&self.graphs[exact]);
-        }
+        let graph = match self.graphs.iter().position(|graph| graph.args == batch.args) {
+            Some(exact) => exact,
+            None => self.make_or_patch(queue, batch)?,
+        };
+        self.uses += 1;
+        self.graphs[graph].last_use = self.uses;
+        Ok(&self.graphs[graph])
+    }
+
+    fn make_or_patch(&mut self, queue: &Arc<Queue>, batch: &Batch) -> Result<usize> {
         let hash = FxBuildHasher.hash_one(&batch.args);
-        let deserves_one = self.graphs.len() < GRAPHS_PER_SHAPE && self.misses.contains(&hash);
+        let (count, recurs) = (self.graphs.len(), self.misses.contains(&hash));
         self.misses.truncate(2 * GRAPHS_PER_SHAPE);
         self.misses.push_front(hash);
-        if self.graphs.is_empty() || deserves_one {
+        if count == 0 || recurs && count < GRAPHS_PER_SHAPE {
             tracing::trace!("building a graph of {} nodes", batch.actions.len());
-            return Ok(self.graphs.push_mut(Graph::build(queue, batch)?));
+            self.graphs.push(Graph::build(queue, batch)?);
+            return Ok(count);
         }
-        let nearest = self.graphs.iter_mut().min_by_key(|graph| graph.differences(batch)).expect("there is a graph");
-        nearest.patch(batch)?;
-        Ok(nearest)
+        let unused = self.graphs.iter().position(|graph| recurs && self.uses - graph.last_use > PATIENCE);
+        let nearest = || (0..count).min_by_key(|&graph| self.graphs[graph].differences(batch));
+        let chosen = unused.or_else(nearest).expect("there is a graph");
+        tracing::trace!("patching a graph of {} nodes", batch.actions.len());
+        self.graphs[chosen].patch(batch)?;
+        Ok(chosen)
     }
 }
 

@@ -71,12 +71,15 @@ impl Printed {
     pub fn report(&self, position: usize, resources: Option<Resources>) -> KernelReport {
         let (kernel, target) = (&self.kernels[position], &self.target);
         let threads = resources.map(|resources| threads_with_registers(target, resources.registers));
+        let resident = |Resources { registers, .. }| {
+            resident_threads(target, registers, kernel.block_threads, kernel.shared_bytes())
+        };
         KernelReport {
             registers: resources.map(|resources| resources.registers),
             shared_bytes: kernel.shared_bytes(),
             local_bytes: resources.map_or(kernel.local_bytes(), |resources| resources.local_bytes),
             max_threads: threads.map(|threads| threads.min(target.max_block_threads)),
-            occupancy: threads.map(|threads| occupancy(kernel, target, threads)),
+            occupancy: resources.map(|resources| f64::from(resident(resources)) / f64::from(target.processor_threads)),
             code: self.edited(position).map_or_else(|| self.own_code(position), |copy| copy.text.clone()),
         }
     }
@@ -89,10 +92,12 @@ fn threads_with_registers(target: &Target, registers: u32) -> u32 {
     4 * warps_in_quarter * target.warp
 }
 
-fn occupancy(kernel: &Kernel, target: &Target, threads_with_registers: u32) -> f64 {
-    let (threads, capacity) = (kernel.block_threads, target.processor_threads);
+/// How many threads a processor holds of a kernel with these registers for each thread, and such blocks.
+pub fn resident_threads(target: &Target, registers: u32, block_threads: u32, shared_bytes: usize) -> u32 {
+    let capacity = target.processor_threads;
     // A processor has a slot for one block in every two warps, or on some cards a few less.
-    let by_threads = (threads_with_registers.min(capacity) / threads).min(capacity / (2 * target.warp));
-    let by_shared = target.shared_bytes.checked_div(kernel.shared_bytes()).unwrap_or(usize::MAX);
-    by_shared.min(by_threads as usize) as f64 * f64::from(threads) / f64::from(capacity)
+    let slots = capacity / (2 * target.warp);
+    let by_threads = (threads_with_registers(target, registers).min(capacity) / block_threads).min(slots);
+    let by_shared = target.shared_bytes.checked_div(shared_bytes).unwrap_or(usize::MAX);
+    by_shared.min(by_threads as usize) as u32 * block_threads
 }

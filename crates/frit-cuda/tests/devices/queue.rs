@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use frit_cuda::CudaDevice;
-use frit_kernel::{Binary, Cell, Kernel, KernelId, Stmt, Team, Ty};
+use frit_kernel::{Binary, Cell, Kernel, KernelId, Memory, Space, Stmt, Team, Ty};
 use frit_runtime::DevicePtr;
 use frit_types::{Direction, Error};
 
@@ -107,6 +107,35 @@ fn repeated_batches_follow_their_addresses() {
         device.download(base, &mut back).unwrap();
         assert!(back.as_chunks().0.iter().enumerate().all(|(i, &cell)| u32::from_le_bytes(cell) == expected[i / 64]));
         device.free(base, 256 * BUFFERS);
+    }
+}
+
+/// A rest ends the graphs, and takes the stacks that this kernel made the driver enlarge.
+#[test]
+fn a_kernel_with_a_large_stack_runs_again_after_a_rest() {
+    let through_a_stack = kernel(2, 32, |b| {
+        let (data, id) = (b.output(0, Cell::I32, 64), b.id(32));
+        let stack = b.declare(Memory { space: Space::Local, cell: Cell::I32, cells: 1024 });
+        let value = b.read(data, id, 0);
+        let (next, twice) = (b.binary_imm(Binary::Add, value, 1), b.binary_imm(Binary::Mul, value, 2));
+        b.write(stack, value, 0, next);
+        b.write(stack, twice, 500, value);
+        let next = b.read(stack, value, 0);
+        b.write(data, id, 0, next);
+    });
+    for device in open_devices() {
+        let module = device.load(std::slice::from_ref(&through_a_stack), &Default::default()).unwrap();
+        let (data, mut back) = (device.allocate(256).unwrap(), [0; 256]);
+        device.upload(data, &back).unwrap();
+        for batch in 1..=9u32 {
+            (0..5).for_each(|_| module.launch(KernelId::from_u32(0), &[data]).unwrap());
+            device.download(data, &mut back).unwrap();
+            assert_eq!(back.as_chunks().0, [(5 * batch).to_le_bytes(); 64]);
+            if batch % 3 == 0 {
+                assert!(device.is_idle());
+                device.rest();
+            }
+        }
     }
 }
 
