@@ -11,13 +11,18 @@ use clap::{Parser, Subcommand};
 use frit_compile::Settings;
 use frit_types::{Error, Result};
 
-/// What only Python knows.
-#[derive(Default)]
+/// What Python knows best. The default is what can be found without it.
 pub struct Host {
     /// The `nvidia` folders of NVIDIA's wheels.
     pub nvidia_wheels: Vec<PathBuf>,
     /// What was found of JAX.
     pub jax: Option<String>,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self { nvidia_wheels: crate::wheels::active(), jax: None }
+    }
 }
 
 /// A compiler and runtime for JAX. Select it with JAX_PLATFORMS=frit.

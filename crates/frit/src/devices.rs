@@ -40,8 +40,7 @@ impl Found {
     }
 }
 
-/// The devices that the settings name: one or more. `nvidia_wheels` are the folders of NVIDIA's wheels, which
-/// only Python knows.
+/// The devices that the settings name: one or more. `nvidia_wheels` are the folders of NVIDIA's wheels.
 pub fn find(settings: &Settings, nvidia_wheels: &[PathBuf]) -> Result<Vec<Found>> {
     start_log(settings);
     let assembler = assembler_settings(settings, nvidia_wheels);

@@ -53,9 +53,13 @@ pub struct Memory {
     pub local_bytes: usize,
 }
 
+pub(crate) fn is_hand_written(kernel: &KernelSummary) -> bool {
+    kernel.name.contains("grid")
+}
+
 impl CompiledKernel {
     pub(crate) fn is_hand_written(&self) -> bool {
-        self.0.name.contains("grid")
+        is_hand_written(&self.0)
     }
 
     /// The registers of each thread.

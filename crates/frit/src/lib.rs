@@ -22,6 +22,7 @@ mod simulated;
 mod trace;
 mod transform;
 mod tree;
+mod wheels;
 
 pub use frit_derive::Tree;
 pub use half::{bf16, f16};

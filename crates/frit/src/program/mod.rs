@@ -1,21 +1,21 @@
 //! Compiling and running traced roots.
 
+mod blocks;
 mod lower;
 
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use frit_cache::Key;
 use frit_compile::{Compiled, Settings};
-use frit_kernel::Target;
 use frit_runtime::{Buffer, Pool, no_callbacks};
 use frit_types::ArrayType;
 use rustc_hash::FxHashMap;
 
 use crate::element::from_bytes;
-use crate::error::{self, Error, Result, Site};
-use crate::trace::{self, Body, Home, Prim, Value, types};
+use crate::error::{Error, Result, Site};
+use crate::trace::{self, Body, Home, Value, types};
 use crate::tree::{self, Signature, Tree};
-use crate::{Explanation, devices};
+use crate::{Explanation, devices, wheels};
 
 /// The most programs of untraced calls that stay loaded.
 const RECENT: usize = 1024;
@@ -29,7 +29,7 @@ struct Process {
 fn process(site: Site) -> Result<&'static Process> {
     static PROCESS: LazyLock<frit_types::Result<Process>> = LazyLock::new(|| {
         let settings = Settings::from_env()?;
-        Ok(Process { pool: devices::open(&settings, &[])?, settings })
+        Ok(Process { pool: devices::open(&settings, &wheels::active())?, settings })
     });
     PROCESS.as_ref().map_err(|error| Error::new(site, error))
 }
@@ -71,12 +71,14 @@ impl Loaded {
         root: &Body,
         name: &str,
         site: Site,
-        compile: impl FnOnce(frit_ir::Program, &Pool, &Settings) -> frit_types::Result<Arc<Compiled>>,
+        compile: impl Fn(frit_ir::Program, &Pool, &Settings) -> frit_types::Result<Arc<Compiled>>,
     ) -> Result<Self> {
         let (Process { settings, pool }, (program, checks)) = (process(site)?, lower::lower(root, name));
-        let mut settings = settings.clone();
-        settings.codegen.block = block_size(root, pool.device().target(), &settings)?;
-        let compiled = compile(program, pool, &settings).map_err(|error| Error::new(site, error))?;
+        let (mut settings, target) = (settings.clone(), pool.device().target());
+        settings.codegen.block = blocks::asked(root, target, &settings)?;
+        let compile = |settings: &Settings| compile(program.clone(), pool, settings);
+        let compiled = blocks::compile_for_occupancy(root, target, settings, compile);
+        let compiled = compiled.map_err(|error| Error::new(site, error))?;
         let captured = root.captured().into_iter().map(buffer).collect();
         Ok(Self { compiled, captured, checks, results: types(&root.results) })
     }
@@ -105,24 +107,6 @@ impl Loaded {
             (_, check) => Err(self.checks[check - 1].clone()),
         }
     }
-}
-
-/// The block size that the root's kernels ask for. A CPU has no blocks, but refuses what a GPU would.
-fn block_size(root: &Body, target: &Target, settings: &Settings) -> Result<Option<u32>> {
-    let Target { warp, max_block_threads: most, .. } =
-        if target.is_simd() { Target::nvidia(settings.target) } else { target.clone() };
-    let mut chosen = None;
-    error::all(root.nested().into_iter().map(|node| {
-        let Prim::Grid { block_size: Some(size), .. } = node.prim else { return Ok(()) };
-        let why = match *chosen.get_or_insert(size) {
-            _ if size > most as usize => format!("the most that it can have is {most}"),
-            _ if size == 0 || !size.is_multiple_of(warp as usize) => format!("a block is one or more warps of {warp}"),
-            other if other != size => format!("another kernel of the same function asks for {other}"),
-            _ => return Ok(()),
-        };
-        Err(Error::new(node.site, format!("the kernel asks for blocks of {size} threads, but {why}")))
-    }))?;
-    Ok(chosen.filter(|_| !target.is_simd()).map(|size| size as u32))
 }
 
 /// Runs a root without parameters. Roots that differ only in the data that they capture share their code.

@@ -161,3 +161,24 @@ fn one_array_given_twice_is_two() {
     assert_is(both(Array::arange(300)), &[300], &wanted);
     assert_is(jit(both).call(Array::arange(300)).unwrap(), &[300], &wanted);
 }
+
+#[test]
+fn the_default_block_has_the_best_occupancy() {
+    if is_cpu() {
+        return;
+    }
+    // With a warp for each row, the rows in shared memory limit how many blocks fit. A process reads its settings once.
+    if std::env::var_os("_FRIT_GROUP").is_none() {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = again.arg("the_default_block").env("_FRIT_GROUP", "32").output().unwrap();
+        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    }
+    let shuffle = |i: Array<i64>, (order, x): (Ref<i32>, Ref<f32>)| {
+        let row = x.at(&i).load().exp();
+        x.at(&i).store(row.at(order.at(()).load()));
+    };
+    let arrays = (Array::zeros(&[3000]), Array::zeros(&[5000, 3000]));
+    let occupancy = |kernel: Kernel<_>| kernel.compile(5000, &arrays).unwrap().occupancy().unwrap();
+    let asked = [32, 64, 128].map(|threads| occupancy(Kernel::new(shuffle).with_block_size(threads)));
+    assert_eq!(occupancy(Kernel::new(shuffle)), asked.into_iter().fold(0.0, f64::max), "{asked:?}");
+}
