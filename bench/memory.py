@@ -195,6 +195,8 @@ def report(base: dict[str, Result], frit: dict[str, Result]) -> bool:
         print(f"{name:24}{row}{'*' * result['libraries']}{'  PEAK' * is_over}{'  IDLE' * is_kept}")
         good += not (is_over or is_kept)
     print(f"{good} of {len(base)} within the limits, on {frit[BARE].get('device', 'no device')}")
+    if any("peak_bytes_in_use" not in xla and "failed" not in xla for xla in base.values()):
+        print("Peaks were not judged, since the base platform keeps no statistics")
     return good == len(base)
 
 
