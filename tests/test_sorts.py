@@ -45,10 +45,12 @@ def test_several_keys_and_several_other_arrays():
     others = rng.random(9001, np.float32), rng.random(9001) < 0.5
     order = np.lexsort((minor, major))
     for actual, array in zip(lax.sort((major, minor, *others), num_keys=2), (major, minor, *others), strict=True):
-        same_bits(actual, array[order])
+        np.testing.assert_array_equal(actual, array[order])
 
 
-@pytest.mark.parametrize(("shape", "k"), [((128,), 1), ((5, 1000), 7), ((3, 4096), 16), ((2, 30011), 50), ((40000,), 2000)])
+@pytest.mark.parametrize(
+    ("shape", "k"), [((128,), 1), ((5, 1000), 7), ((3, 4096), 16), ((2, 30011), 50), ((40000,), 2000)]
+)
 def test_top_k_takes_the_earliest_of_ties(shape, k):
     x = np.random.default_rng(k).integers(0, shape[-1] // 8, shape).astype(np.float32)
     x[..., -1] = x.max()

@@ -2,13 +2,18 @@
 
 use cranelift_entity::{PrimaryMap, SecondaryMap};
 use frit_ir::{Counter, Literal, Op, OpKind, Program, Region, Value};
-use frit_types::{ArrayType, DType};
+use frit_types::{ArrayType, DType, Dims};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub type Types = PrimaryMap<Value, ArrayType>;
 
-/// For the first result of an op that is too long for one pass: the ops that replace it at host scope.
-pub type Splits = FxHashMap<Value, Vec<Op>>;
+#[derive(Default)]
+pub struct Splits {
+    /// For the first result of an op that is too long for one pass: the ops that replace it at host scope.
+    pub ops: FxHashMap<Value, Vec<Op>>,
+    /// For the result of a first pass that belongs in the kernel of its rows, not that of the second: their array's shape.
+    pub stitched: FxHashMap<Value, Dims>,
+}
 
 pub struct Graph<'p> {
     /// The arguments whose buffers the caller gives up.
@@ -33,7 +38,7 @@ impl<'p> Graph<'p> {
     pub fn new(program: &'p Program, splits: &'p Splits, tests: FxHashSet<Value>) -> Self {
         let mut definitions = SecondaryMap::new();
         let mut define = |op: &'p Op| op.results.iter().for_each(|&value| definitions[value] = Some(op));
-        splits.values().flatten().for_each(|op| op.walk(&mut define));
+        splits.ops.values().flatten().for_each(|op| op.walk(&mut define));
         program.body.walk(&mut define);
         let mut nested = FxHashSet::default();
         program.body.walk(&mut |op| {

@@ -11,7 +11,7 @@ use crate::finish::{self, Counters, Distance};
 use crate::graph::{Graph, is_view};
 use crate::lower::{self, Lessons, Lowered, Param};
 use crate::plan::Group;
-use crate::plan::cost::{Estimate, Layout};
+use crate::plan::cost::{self, Estimate, Layout};
 use crate::remarks;
 
 /// Further layouts are lowered until they have defined this many registers, and only if their estimate is within this
@@ -62,6 +62,7 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
             let Draft { kernel, counters, .. } = draft.clone().prefetched(layout, target, Distance::OneTrip);
             time = finish::judge(&kernel, &counters, estimate, target)
                 * layout.handicap(&group.axes, group.has_programs().then_some(estimate.code));
+            time += cost::price(estimate.code, target);
             tracing::trace!("{layout:?}: estimated {:.1} us, judged {:.1} us", estimate.time / 1e3, time / 1e3);
         }
         if best.as_ref().is_none_or(|best| time < best.0) {

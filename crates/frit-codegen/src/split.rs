@@ -1,4 +1,4 @@
-//! Two-pass forms of reductions, products and prefix scans that are long and have too few results to fill a device.
+//! Two-pass forms of reductions, products, scatters and prefix scans that are long and have too few results to fill a device.
 //!
 //! The cuts depend on shapes alone, never on the device's size, so a sum has the same order on every run.
 //!
@@ -7,12 +7,13 @@
 //!
 //! Here too a large product is padded, if no tile would divide its rows or columns.
 
-use frit_ir::{DotDims, Literal, Op, OpKind, Program, Region, Value, Values};
+use frit_ir::{DotDims, Indexing, Literal, Op, OpKind, Program, Region, Value, Values};
+use frit_kernel::Atomic;
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Loc};
 use rustc_hash::FxHashSet;
 use smallvec::{SmallVec, smallvec};
 
-use crate::access;
+use crate::access::{self, Update};
 use crate::graph::{Graph, Splits, Types, is_view, simple_combiner};
 use crate::tiling::{MAX_SIDE, Sizes};
 
@@ -33,7 +34,10 @@ const TILES: usize = 256;
 /// The fewest elements worth stitching, the lengths of their rows, and the most that one piece has.
 const MIN_STITCHED: usize = 1 << 19;
 const STITCHED_ROWS: std::ops::RangeInclusive<usize> = 32..=4096;
-const STITCHED_PIECE: usize = 1 << 14;
+const STITCHED_PIECE: usize = 1 << 13;
+
+/// The most bytes in a table that a scatter's pieces each have a copy of.
+const MAX_TABLE: usize = 32 << 10;
 
 /// The most ops that wait to be needed. They keep their operands alive.
 const MAX_WAITING: usize = 32;
@@ -71,7 +75,7 @@ pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
         write(&mut writer);
         if let Some(last) = writer.ops.last_mut() {
             last.results = op.results.clone();
-            splits.insert(op.results[0], writer.ops);
+            splits.ops.insert(op.results[0], writer.ops);
         }
     };
     awkward.iter().for_each(|op| replace(op, &|writer| writer.pad_product(op)));
@@ -80,11 +84,16 @@ pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
         replace(op, &|writer| match &op.kind {
             OpKind::Reduce { dims } => writer.reduce(op, dims, *cut),
             OpKind::Dot(dims) => writer.dot(op, dims, *cut),
+            OpKind::Scatter { indexing, .. } => writer.scatter(op, indexing, *cut),
             &OpKind::Scan { dim, reverse } => drop(writer.scan(op, op.operands[0], dim, reverse, *cut)),
             _ => {}
         });
     }
-    splits
+    let first_pass = |(op, _): &(Op, usize)| {
+        let first = splits.ops[&op.results[0]].iter().find(|op| !op.regions.is_empty())?;
+        Some((first.results[0], program.types[op.operands[0]].shape.clone()))
+    };
+    Splits { stitched: stitched.iter().filter_map(first_pass).collect(), ..splits }
 }
 
 /// The ops of a region that the host runs, with those that are split replaced. A split reduction, and the small values that
@@ -92,7 +101,7 @@ pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
 pub fn expanded<'p>(graph: &'p Graph<'p>, region: &'p Region) -> Vec<&'p Op> {
     let (mut ops, mut waiting, mut awaited) = (vec![], Vec::<&Op>::new(), FxHashSet::<Value>::default());
     for op in &region.ops {
-        let split = op.results.first().and_then(|first| graph.splits.get(first));
+        let split = op.results.first().and_then(|first| graph.splits.ops.get(first));
         let mut depends = false;
         op.for_each_use(&mut |value| depends |= awaited.contains(&value));
         let is_small = (op.kind.is_elementwise() || is_view(&op.kind)) && graph.elements(op.results[0]) < MIN_WORK;
@@ -132,14 +141,18 @@ fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>) -> Optio
         return None;
     }
     let fits = |&count: &usize| rows.is_multiple_of(count) && count * length <= STITCHED_PIECE;
-    if dims.contains(&(shape.len() - 1)) { Some(1) } else { [16, 8, 4].into_iter().find(fits) }
+    if dims.contains(&(shape.len() - 1)) { Some(1) } else { [32, 16, 8].into_iter().find(fits) }
 }
 
 fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
     let (results, shape) = (graph.elements(*op.results.first()?), graph.shape(*op.operands.first()?));
     match &op.kind {
         OpKind::Reduce { dims } => reduction_cut(shape, dims),
-        OpKind::Dot(_) => sum_cut(results, &access::reduced(graph, op), results <= 16),
+        OpKind::Dot(_) => {
+            let terms = access::reduced(graph, op);
+            cut_among(&terms, sum_pieces(results, terms.iter().product(), results <= 16)?)
+        }
+        OpKind::Scatter { indexing, .. } => scatter_cut(graph, op, indexing),
         OpKind::Scan { dim, .. } => simple_combiner(&op.regions[0]).and_then(|_| scan_cut(shape, *dim)),
         _ => None,
     }
@@ -149,17 +162,21 @@ fn reduction_cut(shape: &[usize], dims: &[usize]) -> Option<Cut> {
     let sizes =
         |is_reduced: bool| (0..shape.len()).filter(move |dim| dims.contains(dim) == is_reduced).map(|dim| shape[dim]);
     let by_rows = (0..shape.len()).rfind(|&dim| shape[dim] > 4).is_some_and(|dim| dims.contains(&dim));
-    sum_cut(sizes(false).product(), &sizes(true).collect::<Dims>(), by_rows)
+    let mut pieces = sum_pieces(sizes(false).product(), sizes(true).product(), by_rows)?;
+    // The first pass leaves alone the dimensions before the one that is cut, so they are pieces too.
+    for (which, size) in sizes(true).enumerate() {
+        if size >= pieces {
+            return Some(cut(which, size, pieces));
+        }
+        pieces = pieces.div_ceil(size);
+    }
+    None
 }
 
-fn sum_cut(results: usize, reduced: &[usize], by_rows: bool) -> Option<Cut> {
-    let length: usize = reduced.iter().product();
+fn sum_pieces(results: usize, length: usize, by_rows: bool) -> Option<usize> {
     let (wanted, least) = if by_rows { (BLOCK_PIECES, BLOCK_LENGTH) } else { (THREAD_PIECES, THREAD_LENGTH) };
     let pieces = (wanted / results.max(1)).min(length / least).min(MAX_PIECES);
-    if pieces < 8 || results * length < MIN_WORK || !by_rows && length < 1024 {
-        return None;
-    }
-    cut_among(reduced, pieces)
+    (pieces >= 8 && results * length >= MIN_WORK && (by_rows || length >= 1024)).then_some(pieces)
 }
 
 fn product_cut(graph: &Graph, op: &Op, sizes: Sizes) -> Option<Cut> {
@@ -176,8 +193,23 @@ fn cut_among(reduced: &[usize], pieces: usize) -> Option<Cut> {
     Some(cut(which, reduced[which], pieces))
 }
 
+/// Sums into a small table collide all the time, so each piece of the updates gets a table of its own.
+fn scatter_cut(graph: &Graph, op: &Op, indexing: &Indexing) -> Option<Cut> {
+    let update = Update::of(graph, op).filter(|update| update.atomic == Some(Atomic::Add))?;
+    let (table, data) = (&graph.types[op.results[0]], &graph.types[update.data[0]]);
+    let is_listed = !indexing.window_dims.contains(&0) && !indexing.index_batch.contains(&0);
+    let pieces = (data.elements() / (16 * table.elements()).max(BLOCK_LENGTH)).min(MAX_PIECES);
+    (is_listed && table.bytes() <= MAX_TABLE && pieces >= 16 && data.shape[0] >= pieces)
+        .then(|| cut(0, data.shape[0], pieces))
+}
+
 fn scan_cut(shape: &[usize], dim: usize) -> Option<Cut> {
     let rows = shape.iter().product::<usize>() / shape[dim];
+    if shape[dim + 1..].iter().product::<usize>() >= THREAD_LENGTH {
+        // Neighbouring threads take neighbouring columns.
+        let pieces = (THREAD_PIECES / rows).min(shape[dim] / THREAD_LENGTH);
+        return (pieces >= 8 && shape[dim] >= SCAN_LENGTH).then(|| cut(0, shape[dim], pieces));
+    }
     (shape[dim] >= 8 * SCAN_LENGTH && rows < 2 * BLOCK_PIECES).then(|| cut(0, shape[dim], shape[dim] / SCAN_LENGTH))
 }
 
@@ -204,9 +236,8 @@ impl Writer<'_> {
         let dim = dims[cut.which];
         let (arrays, initial) = op.operands.split_at(op.results.len());
         let arrays: Values = arrays.iter().zip(initial).map(|(&a, &fill)| self.cut(a, dim, cut, fill)).collect();
-        let inner = dims.iter().map(|&d| if d < dim { d } else { d + 1 }).collect();
-        let partial = self.reduce_like(op, &arrays, inner);
-        self.reduce_like(op, &partial, smallvec![dim - cut.which]);
+        let partial = self.reduce_like(op, &arrays, dims[cut.which..].iter().map(|dim| dim + 1).collect());
+        self.reduce_like(op, &partial, dims[..=cut.which].into());
     }
 
     fn stitch(&mut self, op: &Op, rows: usize) {
@@ -262,6 +293,29 @@ impl Writer<'_> {
         }
     }
 
+    fn scatter(&mut self, op: &Op, indexing: &Indexing, cut: Cut) {
+        let ArrayType { dtype, shape } = self.types[op.results[0]].clone();
+        let sign = if dtype.is_float() { 1 << (dtype.bits() - 1) } else { 0 };
+        let (nothing, first) = (self.scalar(dtype, sign), self.zero(self.types[op.operands[1]].dtype));
+        let (indices, updates) = (self.cut(op.operands[1], 0, cut, first), self.cut(op.operands[2], 0, cut, nothing));
+        let shifted = |dims: &Dims| dims.iter().map(|dim| dim + 1).collect::<Dims>();
+        let batch = |dims: &Dims| [0].into_iter().chain(shifted(dims)).collect();
+        let indexing = Box::new(Indexing {
+            window_dims: shifted(&indexing.window_dims),
+            collapsed: shifted(&indexing.collapsed),
+            index_map: shifted(&indexing.index_map),
+            array_batch: batch(&indexing.array_batch),
+            index_batch: batch(&indexing.index_batch),
+        });
+        let all = [&[cut.pieces], &shape[..]].concat();
+        let tables = self.push(OpKind::Broadcast { dims: smallvec![] }, &[nothing], dtype, &all, vec![]);
+        let kind = OpKind::Scatter { indexing, unique: false };
+        let tables = self.push(kind, &[tables, indices, updates], dtype, &all, op.regions.clone());
+        let sum =
+            self.push(OpKind::Reduce { dims: smallvec![0] }, &[tables, nothing], dtype, &shape, op.regions.clone());
+        self.push(OpKind::Binary(BinaryOp::Add), &[op.operands[0], sum], dtype, &shape, vec![]);
+    }
+
     fn pad_product(&mut self, op: &Op) {
         let OpKind::Dot(dims) = &op.kind else { return };
         let (result, dtype) = (self.types[op.results[0]].clone(), self.types[op.operands[0]].dtype);
@@ -310,7 +364,7 @@ impl Writer<'_> {
         let result = self.push(OpKind::Binary(binary), &[before, within], dtype, &whole, vec![]);
         short[dim] = cut.pieces * cut.length;
         let result = self.push(OpKind::Reshape, &[result], dtype, &short, vec![]);
-        self.pad(result, initial, dim, 0, &shape)
+        if short == shape { result } else { self.pad(result, initial, dim, 0, &shape) }
     }
 
     /// Replaces a dimension by two: the piece, and the place in it.
@@ -331,7 +385,11 @@ impl Writer<'_> {
     }
 
     fn zero(&mut self, dtype: DType) -> Value {
-        self.push(OpKind::Constant(Literal::from_bits(dtype, [0])), &[], dtype, &[], vec![])
+        self.scalar(dtype, 0)
+    }
+
+    fn scalar(&mut self, dtype: DType, bits: u64) -> Value {
+        self.push(OpKind::Constant(Literal::from_bits(dtype, [bits])), &[], dtype, &[], vec![])
     }
 
     fn combiner(&mut self, binary: BinaryOp, dtype: DType) -> Region {

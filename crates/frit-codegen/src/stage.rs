@@ -26,6 +26,9 @@ const LARGE: usize = 1 << 16;
 const LIGHT: u32 = 12;
 const LIGHT_IF_HUGE: u32 = 30;
 const HUGE: usize = 64 << 20;
+/// So few instructions on one other array are less than writing a value of at least so many bytes.
+const SLIGHT: u32 = 4;
+const SLIGHT_FROM: usize = 1 << 20;
 /// Limits on what one stage inlines, which bound the size of a kernel and the lowering's recursion.
 const MAX_CODE: f64 = 1200.0;
 const MAX_DEPTH: u32 = 300;
@@ -127,7 +130,7 @@ pub fn on_host<'p>(graph: &'p Graph<'p>, region: &'p Region) -> Body<'p> {
 }
 
 fn stages<'p>(graph: &'p Graph<'p>, region: &'p Region, host: bool) -> Body<'p> {
-    let split = |op: &'p Op| op.results.first().and_then(|first| graph.splits.get(first)).filter(|_| host);
+    let split = |op: &'p Op| op.results.first().and_then(|first| graph.splits.ops.get(first)).filter(|_| host);
     let ops = if host { split::expanded(graph, region) } else { region.ops.iter().collect() };
     let mut finder = Finder {
         graph,
@@ -165,7 +168,7 @@ fn op_cost(graph: &Graph, op: &Op) -> u32 {
     }
 }
 
-/// Values that take few instructions to compute from much less data than they hold: masks, outer sums, widenings.
+/// Values that take few instructions to compute from no more data than they hold: masks, outer sums, widenings, shifts.
 fn light_values(graph: &Graph, ops: &[&Op]) -> FxHashSet<Value> {
     let mut recipes: FxHashMap<Value, (u32, usize)> = FxHashMap::default();
     for op in ops.iter().filter(|op| is_view(&op.kind) || op.kind.is_elementwise()) {
@@ -180,7 +183,7 @@ fn light_values(graph: &Graph, ops: &[&Op]) -> FxHashSet<Value> {
         } else {
             cost <= LIGHT_IF_HUGE && bytes <= size / 5 * 3
         };
-        if is_light {
+        if is_light || size >= SLIGHT_FROM && cost <= SLIGHT && bytes <= size + size / 16 {
             recipes.insert(op.results[0], (cost, bytes));
         }
     }

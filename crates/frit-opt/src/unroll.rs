@@ -9,6 +9,8 @@ const MAX_TRIPS: u64 = 8;
 
 /// The most ops that a loop may unroll to, counting the loops inside it as they will be after unrolling.
 const MAX_OPS: usize = 640;
+/// The same for a loop that only counts with its counter, and so has no index to gain.
+const MAX_BLIND_OPS: usize = 160;
 
 const MIN_TILE: usize = 1024;
 
@@ -31,8 +33,16 @@ fn choose(program: &Program, region: &Region, scalars: &Scalars, chosen: &mut Fx
     for op in &region.ops {
         let inside: usize = op.regions.iter().map(|region| choose(program, region, scalars, chosen)).sum();
         let counter = if op.kind == OpKind::While { frit_ir::counter(op, |value| scalars.get(value)) } else { None };
+        let mut reads = 0;
+        if let Some(counter) = counter {
+            let body = &op.regions[1];
+            body.ops
+                .iter()
+                .for_each(|op| op.for_each_use(&mut |value| reads += usize::from(value == body.params[counter.carry])));
+        }
+        let most = if reads > 1 { MAX_OPS } else { MAX_BLIND_OPS };
         total += match counter.map(|counter| counter.trips) {
-            Some(trips) if trips <= 1 || (trips <= MAX_TRIPS && trips as usize * inside <= MAX_OPS) => {
+            Some(trips) if trips <= 1 || (trips <= MAX_TRIPS && trips as usize * inside <= most) => {
                 chosen.insert(op.results[0], trips);
                 trips as usize * inside
             }

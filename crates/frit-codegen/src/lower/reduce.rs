@@ -19,6 +19,8 @@ use crate::stage::Stage;
 
 /// The most totals that a thread keeps going for one result.
 const CHAINS: usize = 4;
+/// The most results that go through their steps together where each takes one of a CPU's 16 vector registers.
+const VECTOR_TOTALS: usize = 12;
 
 /// Whether a reduction has one result, and combines with one commutative operation.
 pub(super) fn is_simple(op: &Op) -> bool {
@@ -66,8 +68,11 @@ impl<'a, 'p> Lowering<'a, 'p> {
         op.results.iter().for_each(|&value| self.create(value, unrolled.then_some(&last)));
         self.for_batches(&results, unrolled, 4.0 * stage.cost(), &mut |this, batches| {
             let points = this.at_points(batches, &origin, |_, at| Coords::from(at));
-            let (mut totals, mut batches) =
-                (this.own_steps(stage, &points, &steps, &first_step, in_fragments), batches.to_vec());
+            let rounds = if this.target.is_simd() { points.len().div_ceil(VECTOR_TOTALS) } else { 1 };
+            let together = points.chunks(points.len().div_ceil(rounds).max(1));
+            let mut totals: Vec<_> =
+                together.flat_map(|points| this.own_steps(stage, points, &steps, &first_step, in_fragments)).collect();
+            let mut batches = batches.to_vec();
             if dealt > 1 {
                 (totals, batches) = (this.deal_totals(op, totals, dealt), this.all_batches(&last));
             }

@@ -23,10 +23,10 @@ impl Lowering<'_, '_> {
             return fragments.factors();
         }
         let candidates = (0..=self.threads.ilog2()).rev().flat_map(|log| {
-            let results = Spread::new(shape, 1 << log, 1, self.run);
-            let steps = Spread::new(sizes, self.threads / results.lanes, results.lanes, self.run);
-            let by_rows = Spread::new(sizes, self.threads >> log, 1, self.run);
-            [(results, steps), (Spread::new(shape, self.threads / by_rows.lanes, by_rows.lanes, self.run), by_rows)]
+            let results = self.deal(shape, 1 << log, 1);
+            let steps = self.deal(sizes, self.threads / results.lanes, results.lanes);
+            let by_rows = self.deal(sizes, self.threads >> log, 1);
+            [(results, steps), (self.deal(shape, self.threads / by_rows.lanes, by_rows.lanes), by_rows)]
         });
         let costed = candidates.map(|sharing| (self.sharing_cost(stage, &sharing), sharing));
         let best = costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("a group has a lane").1;
@@ -72,6 +72,12 @@ impl Lowering<'_, '_> {
         // Results that are not where a following stage has its points go through memory.
         if totals > 1 && results.lanes > 1 && *results != self.spread(&results.shape) {
             combining += 8 * totals + 30;
+        }
+        // Totals that leave a thread too few registers are spilled at every step.
+        let registers =
+            (self.target.processor_registers as usize / self.block_threads).min(self.target.thread_registers as usize);
+        if (registers / 2 + 1..=MAX_SLOTS).contains(&(results.slots() * stage.op.results.len())) {
+            combining += 2 * results.slots() * steps.slots();
         }
         let reads: f64 = stage.reads.iter().map(|read| self.read_cost(stage, read, sharing)).sum();
         (results.slots() * steps.slots()) as f64 * stage.cost() + reads + combining as f64

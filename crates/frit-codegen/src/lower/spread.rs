@@ -119,7 +119,18 @@ impl Lowering<'_, '_> {
     /// The usual distribution of an instance's part of an array. What is shaped like the sums of a product, or like one of
     /// their columns, lies as they do.
     pub(super) fn spread(&self, shape: &[usize]) -> Spread {
-        self.inherited(shape).unwrap_or_else(|| Spread::new(shape, self.threads, 1, self.run))
+        self.inherited(shape).unwrap_or_else(|| self.deal(shape, self.threads, 1))
+    }
+
+    /// Over at most `lanes` lanes. Those of a vector take the last dimension if it is not too short, since only neighbours in
+    /// memory load together.
+    pub(super) fn deal(&self, shape: &[usize], lanes: usize, stride: usize) -> Spread {
+        let spread = Spread::new(shape, lanes, stride, self.run);
+        let last = (0..shape.len()).rfind(|&dim| shape[dim] > 1).filter(|_| self.target.is_simd() && spread.lanes > 1);
+        match last.filter(|&dim| 4 * shape[dim] >= 3 * shape[dim].next_multiple_of(spread.lanes)) {
+            Some(dim) => Spread::along(shape, dim..dim + 1, spread.lanes, stride, self.run),
+            None => spread,
+        }
     }
 
     /// The digit of `lane` that has this stride and base.

@@ -16,9 +16,8 @@ pub const MAX_SLOTS: usize = 64;
 pub const REPLICATED: usize = 4;
 /// Instructions that each thread spends on finding its place.
 const PROLOGUE: f64 = 16.0;
-/// Compiling is paid for too, and the largest kernel decides how long it takes. So much code is as dear as a launch, and
-/// twice as much as four. A loop pays nothing.
-const CODE_PER_LAUNCH: f64 = 1000.0;
+/// So much code is as dear as a launch, and twice as much as four.
+const CODE_PER_LAUNCH: f64 = 700.0;
 /// Up to this much code, the assembler takes little longer than it takes to start.
 const SMALL_CODE: f64 = 500.0;
 /// Tiles are not grown past this much code.
@@ -105,6 +104,19 @@ pub struct Estimate {
     pub work: f64,
     /// Registers that stored values take in each thread.
     pub registers: f64,
+}
+
+/// What run time is worth giving up to have no such kernel to compile. Kernels are compiled side by side, so the largest
+/// counts most. Only loops grow past the limit, and they have no smaller form to be pushed to.
+pub fn price(code: f64, target: &Target) -> f64 {
+    target.costs.launch * (code.min(super::MAX_CODE) / knob("_PRICE", CODE_PER_LAUNCH)).powi(2)
+}
+
+pub fn knob(name: &'static str, default: f64) -> f64 {
+    static KNOBS: std::sync::LazyLock<Vec<(String, f64)>> = std::sync::LazyLock::new(|| {
+        std::env::vars().filter(|v| v.0.starts_with('_')).filter_map(|(k, v)| Some((k, v.parse().ok()?))).collect()
+    });
+    KNOBS.iter().find(|k| k.0 == name).map_or(default, |k| k.1)
 }
 
 /// The threads of the processor that has most, and the time that it takes to bring in the others, if that pays.
@@ -343,10 +355,8 @@ impl Model<'_> {
             (threads_each / resident).max(1.0) * (instructions * costs.instruction + waiting),
             traffic / costs.bandwidth,
         ];
-        let time = match tally.has_loop {
-            true => costs.launch + blend(bounds) * layout.handicap(axes, tally.has_programs.then_some(code)),
-            false => costs.launch * (1.0 + (code / CODE_PER_LAUNCH).powi(2)) + blend(bounds),
-        };
+        let handicap = if tally.has_loop { layout.handicap(axes, tally.has_programs.then_some(code)) } else { 1.0 };
+        let time = costs.launch + price(code, target) + blend(bounds) * handicap;
         let memory = bounds[2].max(threads_each * scattered / costs.lane_rate);
         Estimate { time, memory, code, work: (instances * group) as f64 * instructions, registers }
     }

@@ -34,6 +34,8 @@ pub struct Group<'p> {
     pub boundary: Boundary,
     /// The most members that it may have, if any of them has a limit.
     pub limit: Option<usize>,
+    /// If it began with a stitched reduction: the shape of the arrays whose stages it invites.
+    pub stitched: Option<&'p Dims>,
     /// The most promising first. There are several only for a finished group with a loop.
     pub layouts: Vec<(Layout, Estimate)>,
 }
@@ -71,7 +73,7 @@ impl Trial {
 
 impl<'p> Group<'p> {
     /// An empty group, with the axes of the stage's largest result.
-    pub fn around(graph: &Graph, request: &Request) -> Self {
+    pub fn around(graph: &'p Graph<'p>, request: &Request) -> Self {
         let results = &request.stage.op.results;
         let wanted = (0..results.len()).filter(|&k| request.outputs.contains(&results[k]));
         let shapes = wanted.map(|k| splittable(graph, request.stage, k));
@@ -84,7 +86,7 @@ impl<'p> Group<'p> {
         while axes.len() > AXES {
             axes.remove((0..axes.len()).min_by_key(|&axis| axes[axis]).unwrap_or(0));
         }
-        Self { axes, ..Self::default() }
+        Self { axes, stitched: stitched_shape(graph, request.stage), ..Self::default() }
     }
 
     pub fn estimate(&self) -> Estimate {
@@ -226,15 +228,24 @@ impl<'p> Group<'p> {
         }
     }
 
-    /// Labels for a stage that nothing here reads: those of an input that it shares, then by size.
+    /// Labels for a stage that nothing here reads: those of an input that it shares, or the axes in their order if it is invited, then by size.
     fn guess(&self, stage: &Stage, shape: &[usize]) -> Labels {
         let shared =
             stage.reads.iter().filter_map(|read| Some(self.labels.get(&read.value)?.back_through(read, &self.axes)));
         let usable = shared.map(|labels| labels.map(|dim| shape.get(dim).is_some_and(|&size| size > 0).then_some(dim)));
         let same_space = stage.transfers.is_empty() || shape == &stage.space[..];
         let best = usable.filter(|_| same_space).max_by_key(|labels| labels.0.iter().flatten().count());
-        best.unwrap_or_default().fill(&self.axes, shape)
+        let is_invited = self.stitched.is_some_and(|own| own[..] == *shape);
+        let mut long = (0..shape.len()).filter(|&dim| shape[dim] > 1);
+        let mut next =
+            |axis: usize| self.axes.get(axis).and_then(|&size| long.find(|&dim| shape[dim].is_multiple_of(size)));
+        let in_order = is_invited.then(|| Labels(std::array::from_fn(|axis| next(axis).map(|dim| dim as u8))));
+        best.or(in_order).unwrap_or_default().fill(&self.axes, shape)
     }
+}
+
+pub fn stitched_shape<'p>(graph: &'p Graph<'p>, stage: &Stage) -> Option<&'p Dims> {
+    graph.splits.stitched.get(stage.op.results.first()?)
 }
 
 fn sink_space(graph: &Graph, stage: &Stage) -> Dims {

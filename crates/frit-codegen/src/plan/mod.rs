@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 
 use self::cost::Model;
 pub use self::group::Group;
-use self::group::{Request, Trial};
+use self::group::{Request, Trial, stitched_shape};
 
 use crate::Options;
 use crate::access::Update;
@@ -28,7 +28,9 @@ use crate::stage::{self, Stage};
 const MAX_CODE: f64 = 4000.0;
 const MAX_LOOP_CODE: f64 = 40000.0;
 /// How much faster the host must promise to be. Estimates of loop kernels miss what stays in registers between stages.
+/// That is no concern round a loop of many trips, which is a kernel either way.
 const HOST_MARGIN: f64 = 1.5;
+const MANY_TRIPS: f64 = 100.0;
 /// How many kernels a stage tries beside the first that needs it.
 const NEIGHBOURS: usize = 4;
 /// A constant of one value is uploaded up to this size, and filled by a kernel above it.
@@ -145,7 +147,9 @@ impl<'p> Planner<'_, 'p> {
             }
             let least_on_host = self.trips(op) * self.model.target.costs.launch;
             let on_host = (time > least_on_host && self.options.group.is_none()).then(|| self.on_host(op));
-            if let Some(on_host) = on_host.filter(|on_host| on_host.1 * HOST_MARGIN < time) {
+            let is_outer = stage.bodies.iter().flat_map(|body| &body.stages).any(|inner| self.is_long_loop(inner.op));
+            if let Some(on_host) = on_host.filter(|on_host| on_host.1 * if is_outer { 1.0 } else { HOST_MARGIN } < time)
+            {
                 return self.add_host(stage, on_host, Obstacle::Slower);
             }
         }
@@ -231,7 +235,8 @@ impl<'p> Planner<'_, 'p> {
         }
         let results = || stage.op.results.iter().filter_map(|value| self.uses.get(value));
         let claims = stage.inputs().filter_map(|value| self.claims.get(&value).copied());
-        let bound = results().map(|uses| uses.bound).chain(claims).max().unwrap_or(0);
+        let stitched = stitched_shape(self.graph, stage);
+        let bound = results().map(|uses| uses.bound + usize::from(stitched.is_some())).chain(claims).max().unwrap_or(0);
         let launch = self.model.target.costs.launch;
         let kernels = (bound + 1..self.nodes.len()).rev().filter(|&node| matches!(self.nodes[node], Node::Kernel(_)));
         // A stage alone would often share its launch with its producers, so not all of that is saved.
@@ -251,7 +256,12 @@ impl<'p> Planner<'_, 'p> {
                 continue;
             }
             // A stranger brings nothing but the launch, and may keep the kernel from taking its own producers.
-            if !consumer && alone > 4.0 * launch && !stage.inputs().any(|value| self.shares(group, value)) {
+            let is_invited = group.stitched.is_some_and(|shape| shape == stitched.unwrap_or(&stage.space));
+            if !consumer
+                && !is_invited
+                && alone > 4.0 * launch
+                && !stage.inputs().any(|value| self.shares(group, value))
+            {
                 continue;
             }
             let sink = sink && !consumer;
@@ -263,7 +273,8 @@ impl<'p> Planner<'_, 'p> {
             // A loop may be over the limit by itself, and still take in a little.
             let allowed =
                 if trial.has_loop() { (before.code.max(code) + MAX_CODE / 8.0).min(MAX_LOOP_CODE) } else { 0.0 };
-            let extra = trial.estimate.time - before.time;
+            // What a stitched kernel gains shows only once the stages that its members have in common are there too.
+            let extra = (trial.estimate.time - before.time) * if is_invited { 0.7 } else { 1.0 };
             let obstacles = [
                 (
                     group.limit.into_iter().chain(self.limit(stage)).any(|limit| group.members.len() >= limit),
@@ -327,6 +338,10 @@ impl<'p> Planner<'_, 'p> {
             OpKind::While => self.graph.trips(op),
             _ => 1.0 / op.regions.len().max(1) as f64,
         }
+    }
+
+    fn is_long_loop(&self, op: &Op) -> bool {
+        op.kind == OpKind::While && self.graph.trips(op) >= MANY_TRIPS
     }
 
     fn on_host(&self, op: &'p Op) -> (Vec<Plan<'p>>, f64) {

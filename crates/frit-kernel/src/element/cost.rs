@@ -7,7 +7,8 @@ pub fn unary_cost(op: UnaryOp, dtype: DType) -> u32 {
     let costs = match op {
         Abs | Negate | Not | Popcount | CountLeadingZeros | IsFinite | Floor | Ceil | RoundEven => [1, 1],
         Sign | RoundAway => [4, 4],
-        Sqrt | Rsqrt => [7, 15],
+        Rsqrt => [7, 15],
+        Sqrt => [12, 20],
         Exp | Exp2 => [9, 25],
         FlushedExp2 => [2, 25],
         Tanh => [17, 46],
@@ -25,7 +26,7 @@ pub fn binary_cost(op: BinaryOp, dtype: DType) -> u32 {
         Add | Subtract | Multiply | Maximum | Minimum | And | Or | Xor => [1, 1],
         ShiftLeft | ShiftRightLogical | ShiftRightArithmetic => [2, 3],
         Divide | Remainder if !dtype.is_float() => [20, 60],
-        Divide => [8, 16],
+        Divide => [14, 22],
         NextAfter => [15, 15],
         Threefry => [76, 76],
         Remainder | Atan2 => [36, 56],

@@ -161,5 +161,5 @@ fn nested_loops_do_not_unroll_without_bound() {
         );
     }
     let program = run(parse(&format!("(%v0: f32[9]) {{ yield {body} }}")), PASSES);
-    assert_eq!((count(&program, "while"), count(&program, "exp")), (27, 64));
+    assert_eq!((count(&program, "while"), count(&program, "exp")), (28, 16));
 }
