@@ -5,16 +5,22 @@ use frit_kernel::{Kernel, KernelId, Launch, Schedule, Slot, SlotInfo, Step, Targ
 use frit_types::{ArrayType, Loc, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::donation;
 use crate::graph::Graph;
 use crate::kernel::{self, Made};
 use crate::lower::Param;
 use crate::plan::{Group, Node, Plan, is_uploaded};
+use crate::{donation, workers};
 
-pub fn schedule(graph: &Graph, plan: &Plan, target: &Target) -> Result<Schedule> {
+/// So many instructions take long enough to lower for another thread to help.
+const CODE_PER_THREAD: f64 = 250.0;
+
+pub fn schedule<'p>(graph: &'p Graph<'p>, plan: &Plan<'p>, target: &Target) -> Result<Schedule> {
+    let groups = plan.groups(graph);
+    let code: f64 = groups.iter().map(|group| group.estimate().code).sum();
+    let made = workers::map(&groups, (code / CODE_PER_THREAD) as usize, |group| kernel::make(graph, group, target));
     let mut writer = Writer {
         graph,
-        target,
+        made: groups.into_iter().map(std::ptr::from_ref).zip(made).collect(),
         schedule: Schedule::default(),
         slots: FxHashMap::default(),
         constants: FxHashMap::default(),
@@ -29,9 +35,10 @@ pub fn schedule(graph: &Graph, plan: &Plan, target: &Target) -> Result<Schedule>
     Ok(Schedule { kernels: kernels.into_iter().map(|entry| entry.0).collect(), ..writer.schedule })
 }
 
-struct Writer<'a, 'p> {
+struct Writer<'p> {
     graph: &'p Graph<'p>,
-    target: &'a Target,
+    /// The kernel of each group, by the group's address.
+    made: FxHashMap<*const Group<'p>, Result<Made>>,
 
     schedule: Schedule,
     slots: FxHashMap<Value, Slot>,
@@ -58,7 +65,7 @@ fn sinks<'a>(group: &'a Group) -> impl Iterator<Item = (Value, Value)> + 'a {
     ops.flat_map(|op| op.operands.iter().copied().zip(op.results.iter().copied()))
 }
 
-impl<'p> Writer<'_, 'p> {
+impl<'p> Writer<'p> {
     /// The steps of a region that may release the values in `owned`, and which of its own values it has left.
     fn region(&mut self, plan: &Plan<'p>, owned: &[Value]) -> Result<(Vec<Step>, Vec<Value>)> {
         let traffic: Vec<_> = plan.nodes.iter().map(uses_and_results).collect();
@@ -99,7 +106,8 @@ impl<'p> Writer<'_, 'p> {
         self.assign(&results, &arrays, steps);
         self.release(&given_up, steps);
         steps.extend(self.slots(&results).into_iter().map(Step::Unshare));
-        let Made { mut kernel, params, origins, scope, remarks } = kernel::make(self.graph, group, self.target)?;
+        let Made { mut kernel, params, origins, scope, remarks } =
+            self.made.remove(&std::ptr::from_ref(group)).expect("each group has been made")?;
         let spent: Vec<Value> = read
             .iter()
             .copied()

@@ -17,6 +17,7 @@ mod remarks;
 mod split;
 mod stage;
 mod tiling;
+mod workers;
 
 use std::collections::BTreeMap;
 

@@ -91,6 +91,7 @@ pub struct Costs {
 impl Target {
     /// Whether a warp is the lanes of vector registers. Then an access is cheap only if it is contiguous or uniform,
     /// and an instance's arrays are about as near as its registers.
+    #[inline]
     pub fn is_simd(&self) -> bool {
         self.vector_bytes == 0
     }

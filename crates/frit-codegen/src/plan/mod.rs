@@ -54,6 +54,20 @@ pub struct Plan<'p> {
     time: f64,
 }
 
+impl<'p> Plan<'p> {
+    /// Its kernels, at any depth. The condition of a counted loop is never run.
+    pub fn groups(&self, graph: &Graph) -> Vec<&Group<'p>> {
+        let inside = |node| match node {
+            &Node::Kernel(ref group) => vec![&**group],
+            Node::Host { op, regions, .. } => {
+                let is_counted = op.kind == OpKind::While && graph.counter(op).is_some();
+                regions[usize::from(is_counted)..].iter().flat_map(|plan| plan.groups(graph)).collect()
+            }
+        };
+        self.nodes.iter().flat_map(inside).collect()
+    }
+}
+
 /// Whether a value's buffer is filled before the program starts.
 pub fn is_uploaded(graph: &Graph, value: Value) -> bool {
     let bytes = graph.types[value].bytes();
