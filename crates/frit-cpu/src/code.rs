@@ -75,6 +75,16 @@ extern "C" fn fma_f64(a: f64, b: f64, c: f64) -> f64 {
     a.mul_add(b, c)
 }
 
+/// Cranelift mixes legacy SSE with VEX instructions. Intel's processors run that mixture tens of times slower while the
+/// upper halves of the vector registers are in use, which is how a library may have left them.
+fn clear_upper_halves() {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: The processor has the instruction, and the compiler knows which registers it changes.
+        unsafe { std::arch::x86_64::_mm256_zeroupper() }
+    }
+}
+
 /// Compiled kernels in executable pages, which are never writable at the same time.
 pub struct Executable {
     start: usize,
@@ -120,6 +130,7 @@ impl Executable {
     pub unsafe fn run(&self, function: usize, args: &[DevicePtr], scratch: *mut u8, blocks: Range<u32>, watch: Watch) {
         type Entry = unsafe extern "C" fn(*const DevicePtr, *mut u8, u32, u32, &AtomicU32, u32);
         let address = (self.start + self.offsets[function]) as *const ();
+        clear_upper_halves();
         // SAFETY: The address is that of a function with this signature, and the caller vouches for its arguments.
         unsafe {
             mem::transmute::<*const (), Entry>(address)(
