@@ -1,4 +1,4 @@
-//! From Cranelift IR to code that can be called.
+//! From a kernel to code that can be called.
 
 #![allow(unsafe_code)]
 
@@ -12,8 +12,12 @@ use cranelift_codegen::ir::{ExternalName, Function, LibCall};
 use cranelift_codegen::isa::{self, OwnedTargetIsa, TargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
 use cranelift_codegen::{Context, FinalizedRelocTarget};
+use frit_kernel::Kernel;
 use frit_runtime::{DevicePtr, Watch};
 use frit_types::{Error, Result};
+
+use crate::avx;
+use crate::emit::{self, Width};
 
 /// Each function starts a cache line, which is also more than its constants need.
 const FUNCTION_ALIGNMENT: usize = 64;
@@ -27,7 +31,42 @@ pub fn host() -> Result<isa::Builder> {
     Err(Error::Device("Frit's CPU device needs an x86-64 processor with SSE4.2".into()))
 }
 
-pub fn configure(builder: &isa::Builder) -> Result<OwnedTargetIsa> {
+/// The widest vectors that this machine has a back end for.
+pub fn host_width() -> Width {
+    if avx::is_supported() { Width::Wide } else { Width::Narrow }
+}
+
+#[derive(Clone)]
+pub struct Compiler {
+    isa: OwnedTargetIsa,
+    width: Width,
+}
+
+impl Compiler {
+    pub fn new(isa: &isa::Builder, width: Width) -> Result<Self> {
+        Ok(Self { isa: configure(isa)?, width })
+    }
+
+    /// All that machine code depends on beside its kernel: the back end, and the extensions of the instruction set.
+    pub fn identity(&self) -> String {
+        self.isa.isa_flags().iter().fold(format!("{:?}", self.width), |text, flag| format!("{text} {flag}"))
+    }
+
+    pub fn function(&self, kernel: &Kernel, is_threaded: bool) -> Function {
+        emit::function(kernel, &*self.isa, self.width, is_threaded)
+    }
+
+    /// Machine code that runs at any aligned address, and whether it runs in any process.
+    pub fn compile(&self, kernel: &Kernel, is_threaded: bool) -> Result<(Vec<u8>, bool)> {
+        let function = self.function(kernel, is_threaded);
+        match self.width {
+            Width::Narrow => compile_narrow(function, &*self.isa),
+            Width::Wide => Ok((avx::compile(function), true)),
+        }
+    }
+}
+
+fn configure(builder: &isa::Builder) -> Result<OwnedTargetIsa> {
     let mut flags = settings::builder();
     let verify = if cfg!(debug_assertions) { "true" } else { "false" };
     let settings = [
@@ -44,8 +83,7 @@ pub fn configure(builder: &isa::Builder) -> Result<OwnedTargetIsa> {
     builder.finish(settings::Flags::new(flags)).map_err(|error| Error::Device(format!("Cranelift: {error}")))
 }
 
-/// Machine code that runs at any aligned address, and whether it runs in any process.
-pub fn compile(function: Function, isa: &dyn TargetIsa) -> Result<(Vec<u8>, bool)> {
+fn compile_narrow(function: Function, isa: &dyn TargetIsa) -> Result<(Vec<u8>, bool)> {
     let name = function.name.clone();
     let mut context = Context::for_function(function);
     let compiled = (context.compile(isa, &mut ControlPlane::default()))

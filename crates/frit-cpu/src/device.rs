@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::{ptr, thread};
 
-use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_entity::EntityRef;
 use frit_cache::{Cache, Key};
 use frit_kernel::{Kernel, KernelId, Space, Stmt, Target, walk};
@@ -16,7 +15,7 @@ use frit_runtime::{Callable, Device, DevicePtr, Fence, HostCall, Interrupts, Ker
 use frit_types::{Call, Error, Result};
 
 use crate::call::CpuCall;
-use crate::code::{self, Executable};
+use crate::code::{self, Compiler, Executable};
 use crate::memory::Heap;
 use crate::pool::Pool;
 use crate::{LANES, emit};
@@ -40,9 +39,9 @@ thread_local! {
 
 pub struct CpuDevice {
     target: Target,
-    isa: OwnedTargetIsa,
-    /// Those of the instruction set, as text.
-    extensions: String,
+    compiler: Compiler,
+    /// The compiler's part of a cache key.
+    identity: String,
     heap: Heap,
     threads: usize,
     pool: Arc<Pool>,
@@ -52,15 +51,15 @@ pub struct CpuDevice {
 impl CpuDevice {
     /// This machine's processor, with as many threads as the process may use.
     pub fn new() -> Result<Self> {
-        Self::with(&code::host()?, thread::available_parallelism().map_or(1, usize::from))
+        let compiler = Compiler::new(&code::host()?, code::host_width())?;
+        Self::with(compiler, thread::available_parallelism().map_or(1, usize::from))
     }
 
-    pub(crate) fn with(isa: &isa::Builder, threads: usize) -> Result<Self> {
-        let isa = code::configure(isa)?;
+    pub(crate) fn with(compiler: Compiler, threads: usize) -> Result<Self> {
         Ok(Self {
             target: Target::cpu(LANES as u32),
-            extensions: isa.isa_flags().iter().map(|flag| format!("{flag} ")).collect(),
-            isa,
+            identity: compiler.identity(),
+            compiler,
             heap: Heap::new()?,
             threads,
             pool: Arc::new(Pool::new(threads)),
@@ -83,11 +82,11 @@ impl CpuDevice {
     }
 
     fn machine_code(&self, Loaded { kernel, threads, .. }: &Loaded, cache: &Cache) -> Result<Vec<u8>> {
-        let key = || Key::of((kernel, *threads > 1, &self.extensions));
+        let key = || Key::of((kernel, *threads > 1, &self.identity));
         if let Some(code) = cache.get(key) {
             return Ok(code);
         }
-        let (code, is_portable) = code::compile(emit::function(kernel, &*self.isa, *threads > 1), &*self.isa)?;
+        let (code, is_portable) = self.compiler.compile(kernel, *threads > 1)?;
         if is_portable {
             cache.put(|| (key(), code.clone()));
         }
@@ -173,7 +172,7 @@ impl Device for CpuDevice {
         Ok(Box::new(CpuModule {
             kernels,
             executable,
-            isa: self.isa.clone(),
+            compiler: self.compiler.clone(),
             pool: self.pool.clone(),
             interrupts: self.interrupts.clone(),
         }))
@@ -203,7 +202,7 @@ struct Loaded {
 struct CpuModule {
     kernels: Vec<Loaded>,
     executable: Executable,
-    isa: OwnedTargetIsa,
+    compiler: Compiler,
     pool: Arc<Pool>,
     interrupts: Arc<Interrupts>,
 }
@@ -238,7 +237,7 @@ impl Module for CpuModule {
         KernelReport {
             shared_bytes: kernel.shared_bytes(),
             local_bytes: kernel.local_bytes(),
-            code: emit::function(kernel, &*self.isa, *threads > 1).to_string(),
+            code: self.compiler.function(kernel, *threads > 1).to_string(),
             ..KernelReport::default()
         }
     }

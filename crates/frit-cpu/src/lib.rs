@@ -1,12 +1,14 @@
-//! The CPU: kernels compiled by Cranelift and run on threads.
+//! The CPU: kernels compiled to vector code and run on threads.
 //!
 //! To the planner a CPU is a GPU whose block is one warp. A kernel becomes one function that runs a range of blocks,
 //! with the lanes of a block side by side in vector registers. The lanes move in lockstep, so barriers cost nothing.
-//! `analysis` finds what the lanes have in common, `emit` writes Cranelift IR, and `code` makes that executable.
+//! `analysis` finds what the lanes have in common, `emit` writes Cranelift IR, and `code` makes that executable:
+//! through `avx` on a processor with AVX2, and through Cranelift on any other.
 //!
 //! Results are those of [`frit_kernel::eval`], bit for bit, except for the sign and payload of a computed NaN.
 
 mod analysis;
+mod avx;
 mod call;
 mod code;
 mod device;
@@ -18,7 +20,7 @@ mod tests;
 
 pub use device::CpuDevice;
 
-/// The lanes of a warp. Cranelift's vectors have 128 bits, so a value takes two or four, whose latencies overlap.
+/// The lanes of a warp. A value of 32 bits takes one vector of AVX2, or two of Cranelift's.
 const LANES: usize = 8;
 
 /// A set of lanes, one bit each.

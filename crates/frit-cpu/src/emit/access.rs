@@ -6,22 +6,16 @@
 
 use std::array;
 
-use cranelift_codegen::ir::types::{I8X16, I32, I32X4, I64, I64X2};
-use cranelift_codegen::ir::{AtomicRmwOp, Block, InstBuilder, MemFlagsData, StackSlot, Type, Value};
-use frit_kernel::{Address, Atomic, Binary, Cell, Exchange, Reg, Space, Ty};
+use cranelift_codegen::ir::types::{I32, I64};
+use cranelift_codegen::ir::{Block, InstBuilder, MemFlagsData, StackSlot, Type, Value};
+use frit_kernel::{Address, Atomic, Exchange, Reg, Space, Ty};
 use frit_types::Direction;
 
-use super::Emitter;
-use super::clif::{Clif, Parts, VECTOR_BYTES, block_args, part_count, scalar_type, vector_type};
+use super::cells::{ACCESS, Location, Locations};
+use super::clif::{Parts, block_args, scalar_type};
+use super::{Emitter, Intrinsic};
 use crate::analysis::Pattern;
 use crate::{LANES, LaneSet};
-
-const ACCESS: MemFlagsData = MemFlagsData::new().with_notrap();
-
-/// A pointer and a displacement in bytes.
-type Location = (Value, i32);
-/// Where each lane's cell is, for the lanes that take part.
-type Locations = [Option<Location>; LANES];
 
 /// Where the cells of a memory lie. Local memory interleaves the lanes, so that a uniform index reaches a vector.
 #[derive(Clone, Copy)]
@@ -53,7 +47,7 @@ impl Emitter<'_> {
         let locations = self.regular(address, pattern, lanes);
         let mut vectors = self.clif.read_lanes(cell, &locations);
         if let Some(slow) = slow {
-            let ty = vector_type(cell.ty());
+            let ty = self.width.vector_type(cell.ty());
             let join = self.clif.block_with((0..vectors.len()).map(|_| ty));
             self.clif.ins().jump(join, &block_args(&vectors));
             self.clif.enter(slow);
@@ -101,13 +95,36 @@ impl Emitter<'_> {
             let join = self.clif.create_block();
             self.clif.ins().jump(join, &[]);
             self.clif.enter(slow);
-            self.stage(self.staged_values, &vectors);
-            self.each_active_lane(address, true, |this, location, lane| {
-                let value = this.staged_lane(this.staged_values, scalar_type(cell.ty()), lane);
-                this.clif.write_cell(cell, location, value);
-            });
+            if let Some(pattern) = pattern.filter(|&pattern| self.can_mask(address, pattern)) {
+                self.store_masked(address, pattern, &vectors);
+            } else {
+                self.stage(self.staged_values, &vectors);
+                self.each_active_lane(address, true, |this, location, lane| {
+                    let value = this.staged_lane(this.staged_values, scalar_type(cell.ty()), lane);
+                    this.clif.write_cell(cell, location, value);
+                });
+            }
             self.clif.ins().jump(join, &[]);
             self.clif.enter(join);
+        }
+    }
+
+    /// Whether one instruction can store the active lanes of a part. Their addresses are counted from a lane that may
+    /// be inactive, so the offset must be too small to bring an index that has wrapped around back into bounds.
+    fn can_mask(&self, address: Address, pattern: Pattern) -> bool {
+        let memory = self.kernel.mems[address.mem];
+        let is_contiguous = memory.space != Space::Local && pattern.steps == array::from_fn(|lane| lane as i32);
+        self.clif.is_wide() && pattern.certain && is_contiguous && memory.cell.bytes() >= 4 && address.offset < 1 << 30
+    }
+
+    fn store_masked(&mut self, address: Address, pattern: Pattern, parts: &[Value]) {
+        let (locations, bits) = (self.regular(address, pattern, LaneSet::ALL), self.active_bits());
+        let mask = self.bits_to_mask(bits);
+        let masks = self.clif.fit_mask(&mask, parts.len());
+        let firsts = locations.into_iter().flatten().step_by(LANES / parts.len());
+        for ((&part, mask), (pointer, offset)) in parts.iter().zip(masks).zip(firsts) {
+            let pointer = self.clif.add_constant(pointer, offset.into());
+            self.clif.call(Intrinsic::StoreMasked, &[part, pointer, mask], None);
         }
     }
 
@@ -148,15 +165,15 @@ impl Emitter<'_> {
     }
 
     fn unstage(&mut self, ty: Ty) -> Parts {
-        let part =
-            |part| self.clif.ins().stack_load(I64, vector_type(ty), self.staged_values, (part * VECTOR_BYTES) as i32);
-        (0..part_count(ty)).map(part).collect()
+        let (width, slot) = (self.width, self.staged_values);
+        let part = |part| self.clif.ins().stack_load(I64, width.vector_type(ty), slot, (part * width.bytes()) as i32);
+        (0..width.part_count(ty)).map(part).collect()
     }
 
     /// Puts vectors on the stack, where a lane can be chosen at run time.
     pub fn stage(&mut self, slot: StackSlot, parts: &[Value]) {
         for (index, &part) in parts.iter().enumerate() {
-            self.clif.ins().stack_store(I64, part, slot, (index * VECTOR_BYTES) as i32);
+            self.clif.ins().stack_store(I64, part, slot, (index * self.width.bytes()) as i32);
         }
     }
 
@@ -238,7 +255,7 @@ impl Emitter<'_> {
         }
         self.stage(self.staged_indices, &indices);
         let (layout, cell) = (self.layout(address), self.kernel.mems[address.mem].cell);
-        let width = LANES / part_count(cell.ty());
+        let width = LANES / self.width.part_count(cell.ty());
         let read = |first: usize| {
             let locations: Vec<_> = (first..first + width).map(|lane| self.locate(address, layout, lane)).collect();
             self.clif.read_part(cell, &locations)
@@ -298,134 +315,5 @@ impl Emitter<'_> {
         self.clif.ins().brif(rest, top, &block_args(&[rest]), done, &[]);
         self.clif.seal_block(top);
         self.clif.enter(done);
-    }
-}
-
-/// The first location, if the lanes' cells follow one another.
-fn contiguous(cell: Cell, locations: &[Option<Location>]) -> Option<Location> {
-    let (pointer, first) = locations[0]?;
-    let follows = |lane: usize| locations[lane] == Some((pointer, first.wrapping_add((lane * cell.bytes()) as i32)));
-    (1..locations.len()).all(follows).then_some((pointer, first))
-}
-
-impl Clif<'_> {
-    fn extend_index(&mut self, index: Value) -> Value {
-        if self.ty(index) == I64 { index } else { self.ins().sextend(I64, index) }
-    }
-
-    fn advance(&mut self, pointer: Value, index: Value, stride: i64) -> Value {
-        let distance = self.multiply_by(index, stride as u64);
-        self.ins().iadd(pointer, distance)
-    }
-
-    fn displace(&mut self, pointer: Value, bytes: i64) -> Location {
-        i32::try_from(bytes).map_or_else(|_| (self.add_constant(pointer, bytes), 0), |bytes| (pointer, bytes))
-    }
-
-    fn read_cell(&mut self, cell: Cell, (pointer, offset): Location) -> Value {
-        match cell {
-            Cell::U8 => self.ins().uload8(I32, ACCESS, pointer, offset),
-            Cell::U16 => self.ins().uload16(I32, ACCESS, pointer, offset),
-            _ => self.ins().load(scalar_type(cell.ty()), ACCESS, pointer, offset),
-        }
-    }
-
-    fn write_cell(&mut self, cell: Cell, (pointer, offset): Location, value: Value) {
-        match cell {
-            Cell::U8 => self.ins().istore8(ACCESS, value, pointer, offset),
-            Cell::U16 => self.ins().istore16(ACCESS, value, pointer, offset),
-            _ => self.ins().store(ACCESS, value, pointer, offset),
-        };
-    }
-
-    fn read_lanes(&mut self, cell: Cell, locations: &Locations) -> Parts {
-        let width = LANES / part_count(cell.ty());
-        locations.chunks(width).map(|locations| self.read_part(cell, locations)).collect()
-    }
-
-    fn read_part(&mut self, cell: Cell, locations: &[Option<Location>]) -> Value {
-        let ty = vector_type(cell.ty());
-        match (contiguous(cell, locations), cell) {
-            (Some(location), Cell::U8) => {
-                let word = self.read_cell(Cell::I32, location);
-                let word = self.ins().scalar_to_vector(I32X4, word);
-                let bytes = self.bitcast(I8X16, word);
-                let halves = self.ins().uwiden_low(bytes);
-                self.ins().uwiden_low(halves)
-            }
-            (Some((pointer, offset)), Cell::U16) => self.ins().uload16x4(ACCESS, pointer, offset),
-            (Some((pointer, offset)), _) => self.ins().load(ty, ACCESS, pointer, offset),
-            (None, _) => {
-                let Some(&first) = locations.iter().flatten().next() else { return self.constant(ty, 0) };
-                let value = self.read_cell(cell, first);
-                let mut vector = self.ins().splat(ty, value);
-                for (lane, location) in locations.iter().enumerate() {
-                    if let Some(location) = location.filter(|&location| location != first) {
-                        let value = self.read_cell(cell, location);
-                        vector = self.ins().insertlane(vector, value, lane as u8);
-                    }
-                }
-                vector
-            }
-        }
-    }
-
-    fn write_lanes(&mut self, cell: Cell, locations: &Locations, parts: &[Value]) {
-        for (locations, &part) in locations.chunks(LANES / parts.len()).zip(parts) {
-            let Some((pointer, offset)) = contiguous(cell, locations) else {
-                for (lane, &location) in locations.iter().enumerate() {
-                    if let Some(location) = location {
-                        let value = self.ins().extractlane(part, lane as u8);
-                        self.write_cell(cell, location, value);
-                    }
-                }
-                continue;
-            };
-            let packed = match cell {
-                Cell::U8 => Some(self.pick(I32X4, [part; 2], 1, &[0, 4, 8, 12].repeat(4))),
-                Cell::U16 => Some(self.pick(I64X2, [part; 2], 2, &[0, 2, 4, 6].repeat(2))),
-                _ => None,
-            };
-            let value = packed.map_or(part, |packed| self.ins().extractlane(packed, 0));
-            self.ins().store(ACCESS, value, pointer, offset);
-        }
-    }
-
-    /// Returns what the cell held.
-    fn update(&mut self, op: Atomic, cell: Cell, location: Location, value: Value, is_contended: bool) -> Value {
-        let (plain, locked) = match op {
-            Atomic::Add => (Binary::Add, AtomicRmwOp::Add),
-            Atomic::Min => (Binary::Min, AtomicRmwOp::Smin),
-            Atomic::Max => (Binary::Max, AtomicRmwOp::Smax),
-            Atomic::UMin => (Binary::UMin, AtomicRmwOp::Umin),
-            Atomic::UMax => (Binary::UMax, AtomicRmwOp::Umax),
-            Atomic::And => (Binary::And, AtomicRmwOp::And),
-            Atomic::Or => (Binary::Or, AtomicRmwOp::Or),
-            Atomic::Xor => (Binary::Xor, AtomicRmwOp::Xor),
-        };
-        if !is_contended {
-            let old = self.read_cell(cell, location);
-            let new = self.binary(plain, cell.ty(), old, value, None);
-            self.write_cell(cell, location, new);
-            return old;
-        }
-        let (ty, pointer) = (self.ty(value), self.add_constant(location.0, location.1.into()));
-        if ty.is_int() {
-            return self.ins().atomic_rmw(ty, MemFlagsData::trusted(), locked, pointer, value);
-        }
-        let (retry, done) = (self.block_with([ty.as_int()]), self.create_block());
-        let initial = self.ins().load(ty.as_int(), ACCESS, pointer, 0);
-        self.ins().jump(retry, &block_args(&[initial]));
-        self.switch_to_block(retry);
-        let expected = self.block_params(retry)[0];
-        let old = self.bitcast(ty, expected);
-        let new = self.binary(plain, cell.ty(), old, value, None);
-        let new = self.bitcast(ty.as_int(), new);
-        let found = self.ins().atomic_cas(MemFlagsData::trusted(), pointer, expected, new);
-        let succeeded = self.compare(Direction::Eq, false, found, expected);
-        self.ins().brif(succeeded, done, &[], retry, &block_args(&[found]));
-        self.seal_block(retry);
-        self.enter(done);
-        old
     }
 }

@@ -1,11 +1,12 @@
 //! Arithmetic on one scalar or one vector. Nothing here traps, since inactive lanes hold arbitrary values.
 
 use cranelift_codegen::ir::condcodes::{CondCode, FloatCC, IntCC};
-use cranelift_codegen::ir::types::{I8, I32, I32X4, I64};
+use cranelift_codegen::ir::types::{I8, I32, I32X4, I32X8, I64};
 use cranelift_codegen::ir::{InstBuilder, InstructionData, Value};
 use frit_kernel::{Binary, Ty, Unary, eval};
 use frit_types::Direction;
 
+use super::Intrinsic;
 use super::clif::Clif;
 
 impl Clif<'_> {
@@ -95,7 +96,7 @@ impl Clif<'_> {
         if constant.is_some_and(|bits| eval::float(ty, bits).abs() > 0.0) {
             return self.first_if_beyond(is_min, b, a);
         }
-        if !self.ty(a).is_vector() {
+        if !self.ty(a).is_vector() && !self.is_wide() {
             return if is_min { self.ins().fmin(a, b) } else { self.ins().fmax(a, b) };
         }
         // The two orders differ only for NaNs and for zeros of opposite signs.
@@ -106,8 +107,12 @@ impl Clif<'_> {
         self.choose(is_nan, nan, ordered)
     }
 
-    /// `a` if it is less (or greater) than `b`, and else `b`, in the shape that Cranelift turns into one instruction.
+    /// `a` if it is less (or greater) than `b`, and else `b`, in a shape that becomes one instruction.
     fn first_if_beyond(&mut self, is_min: bool, a: Value, b: Value) -> Value {
+        if self.is_wide() {
+            let intrinsic = if is_min { Intrinsic::FirstIfLess } else { Intrinsic::FirstIfGreater };
+            return self.intrinsic(intrinsic, self.ty(a), &[a, b]);
+        }
         let (less, greater) = if is_min { (a, b) } else { (b, a) };
         let beyond = self.ins().fcmp(FloatCC::LessThan, less, greater);
         let ty = self.ty(a);
@@ -130,6 +135,9 @@ impl Clif<'_> {
     }
 
     fn multiply_high(&mut self, a: Value, b: Value) -> Value {
+        if self.ty(a) == I32X8 {
+            return self.ins().umulhi(a, b);
+        }
         if self.ty(a) != I32X4 {
             return self.lane_by_lane([a, b], |this, [a, b]| this.ins().umulhi(a, b));
         }

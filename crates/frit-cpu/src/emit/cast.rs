@@ -1,11 +1,11 @@
 //! Conversions between types.
 
-use cranelift_codegen::ir::types::{F32, F32X4, F64, F64X2, I32X4, I64X2};
+use cranelift_codegen::ir::types::{F32X4, F64, F64X2, I32X4, I64X2};
 use cranelift_codegen::ir::{InstBuilder, Type, Value};
 use frit_kernel::{Cast, Ty};
 use frit_types::Direction;
 
-use super::clif::{Clif, Parts, part_count, vector_type};
+use super::clif::{Clif, Parts};
 
 const F32_INFINITY: u64 = 0x7f80_0000;
 /// The bits of 2^-14, the least normal `f16`, as an `f32`.
@@ -15,7 +15,12 @@ const REBIAS: i64 = 112 << 23;
 
 impl Clif<'_> {
     pub fn cast_parts(&mut self, cast: Cast, from: Ty, to: Ty, parts: &[Value]) -> Parts {
-        let signed = cast == Cast::Signed;
+        if let Some(converted) = self.is_wide().then(|| self.cast_wide(cast, from, to, parts)).flatten() {
+            return converted;
+        }
+        let (signed, width) = (cast == Cast::Signed, self.width);
+        // No vector instruction turns a 64-bit float into a 64-bit integer.
+        let is_vectorised = from != Ty::F64 || cast == Cast::Bits;
         match (from, to) {
             (Ty::I32, Ty::I64) => {
                 let widen = |&part: &Value| match signed {
@@ -27,7 +32,7 @@ impl Clif<'_> {
             (Ty::I64, Ty::I32) => self.narrow(parts),
             (Ty::I32 | Ty::F32, Ty::F64) => {
                 let widen = |&part: &Value| {
-                    let high = self.pick(vector_type(from), [part; 2], 4, &[2, 3, 2, 3]);
+                    let high = self.pick(width.vector_type(from), [part; 2], 4, &[2, 3, 2, 3]);
                     [part, high].map(|half| self.low_half_to_f64(signed, half))
                 };
                 parts.iter().flat_map(widen).collect()
@@ -35,22 +40,23 @@ impl Clif<'_> {
             (Ty::F64, Ty::F32 | Ty::I32) if signed => {
                 let narrow = |pair: &[Value]| {
                     let halves = [pair[0], pair[1]].map(|part| self.f64_to_low_half(to, part));
-                    self.pick(vector_type(to), halves, 8, &[0, 2])
+                    self.pick(width.vector_type(to), halves, 8, &[0, 2])
                 };
                 parts.chunks(2).map(narrow).collect()
             }
-            _ if from.bits() == to.bits() && (from != Ty::F64 || cast == Cast::Bits) => {
-                parts.iter().map(|&part| self.cast(cast, vector_type(to), part)).collect()
+            _ if from.bits() == to.bits() && is_vectorised => {
+                parts.iter().map(|&part| self.cast(cast, width.vector_type(to), part)).collect()
             }
             _ => {
-                let (lane_type, width) = (vector_type(to).lane_type(), vector_type(to).lane_count() as usize);
+                let (lane_type, lanes) =
+                    (width.vector_type(to).lane_type(), width.vector_type(to).lane_count() as usize);
                 let convert = |part| {
-                    self.assemble(width, |this, lane| {
-                        let value = this.lane(parts, part * width + lane);
+                    self.assemble(lanes, |this, lane| {
+                        let value = this.lane(parts, part * lanes + lane);
                         this.cast(cast, lane_type, value)
                     })
                 };
-                (0..part_count(to)).map(convert).collect()
+                (0..width.part_count(to)).map(convert).collect()
             }
         }
     }
@@ -64,8 +70,8 @@ impl Clif<'_> {
             (Cast::ToBF16, ..) => self.round_to_bf16(a),
             (Cast::FromF16, ..) => self.widen_f16(to, a),
             _ if from == to => a,
-            (_, true, true) if to == F64 => self.ins().fpromote(F64, a),
-            (_, true, true) => self.ins().fdemote(F32, a),
+            (_, true, true) if to.lane_type() == F64 => self.ins().fpromote(to, a),
+            (_, true, true) => self.ins().fdemote(to, a),
             (_, true, false) if signed => self.ins().fcvt_to_sint_sat(to, a),
             (_, true, false) => self.ins().fcvt_to_uint_sat(to, a),
             (_, false, true) if signed => self.ins().fcvt_from_sint(to, a),

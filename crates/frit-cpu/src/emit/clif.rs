@@ -2,21 +2,50 @@
 
 use std::ops::{Deref, DerefMut};
 
-use cranelift_codegen::ir::types::{F32, F64, I8, I8X16, I32, I32X4, I64, I64X2};
+use cranelift_codegen::ir::types::{F32, F64, I8, I8X16, I32, I32X4, I32X8, I64, I64X2};
 use cranelift_codegen::ir::{
-    Block, BlockArg, ConstantData, Endianness, InstBuilder, InstructionData, MemFlagsData, Type, Value,
+    Block, BlockArg, ConstantData, Endianness, FuncRef, InstBuilder, InstructionData, MemFlagsData, Type, Value,
 };
 use cranelift_frontend::FunctionBuilder;
-use frit_kernel::Ty;
+use frit_kernel::{Cast, Ty};
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
+use super::Intrinsic;
 use crate::LANES;
 
 /// The vectors that hold a warp's lanes, in order. A predicate is a mask of 32-bit lanes.
 pub type Parts = SmallVec<[Value; 4]>;
 
-pub const VECTOR_BYTES: usize = 16;
+/// The size of a vector, which also decides the back end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Width {
+    /// 128 bits, for Cranelift.
+    Narrow,
+    /// 256 bits, for [`crate::avx`].
+    Wide,
+}
+
+impl Width {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Narrow => 16,
+            Self::Wide => 32,
+        }
+    }
+
+    pub fn vector_type(self, ty: Ty) -> Type {
+        self.vector_of(if ty == Ty::Pred { I32 } else { scalar_type(ty) })
+    }
+
+    pub fn vector_of(self, lane: Type) -> Type {
+        lane.by(self.bytes() as u32 / lane.bytes()).expect("a lane divides a vector")
+    }
+
+    pub fn part_count(self, ty: Ty) -> usize {
+        LANES / self.vector_type(ty).lane_count() as usize
+    }
+}
 
 pub fn scalar_type(ty: Ty) -> Type {
     match ty {
@@ -28,24 +57,15 @@ pub fn scalar_type(ty: Ty) -> Type {
     }
 }
 
-pub fn vector_type(ty: Ty) -> Type {
-    if ty == Ty::Pred { I32X4 } else { vector_of(scalar_type(ty)) }
-}
-
-pub fn vector_of(lane: Type) -> Type {
-    lane.by(VECTOR_BYTES as u32 / lane.bytes()).expect("a lane divides a vector")
-}
-
-pub fn part_count(ty: Ty) -> usize {
-    LANES / vector_type(ty).lane_count() as usize
-}
-
 pub fn block_args(values: &[Value]) -> SmallVec<[BlockArg; 4]> {
     values.iter().map(|&value| value.into()).collect()
 }
 
 pub struct Clif<'a> {
     pub builder: FunctionBuilder<'a>,
+    pub width: Width,
+    /// Those declared so far, by the type of their first operand.
+    pub intrinsics: FxHashMap<(Intrinsic, Type), FuncRef>,
     /// The 64-bit masks that each narrowed mask was made of, so that widening it again is free.
     wide_masks: FxHashMap<Value, [Value; 2]>,
     /// Quotients by constants. An index's quotient, its remainder and their guards all need the same one.
@@ -67,8 +87,13 @@ impl DerefMut for Clif<'_> {
 }
 
 impl<'a> Clif<'a> {
-    pub fn new(builder: FunctionBuilder<'a>) -> Self {
-        Self { builder, wide_masks: FxHashMap::default(), quotients: FxHashMap::default() }
+    pub fn new(builder: FunctionBuilder<'a>, width: Width) -> Self {
+        let (intrinsics, wide_masks, quotients) = Default::default();
+        Self { builder, width, intrinsics, wide_masks, quotients }
+    }
+
+    pub fn is_wide(&self) -> bool {
+        self.width == Width::Wide
     }
 
     pub fn ty(&self, value: Value) -> Type {
@@ -107,10 +132,10 @@ impl<'a> Clif<'a> {
     /// A scalar with these bits, or a vector with them in each lane.
     pub fn constant(&mut self, ty: Type, bits: u64) -> Value {
         if ty.is_vector() {
-            self.vector_constant(ty, &[bits; 4][..ty.lane_count() as usize])
+            self.vector_constant(ty, &[bits; LANES][..ty.lane_count() as usize])
         } else if ty.is_float() {
             // This is one load, where a float constant would pass through an integer register.
-            let vector = self.constant(vector_of(ty), bits);
+            let vector = self.constant(self.width.vector_of(ty), bits);
             self.ins().extractlane(vector, 0)
         } else {
             self.ins().iconst(ty, (bits & u64::MAX >> (64 - ty.bits())) as i64)
@@ -121,7 +146,7 @@ impl<'a> Clif<'a> {
         self.constant(self.ty(model), bits)
     }
 
-    fn vector_constant(&mut self, ty: Type, lanes: &[u64]) -> Value {
+    pub fn vector_constant(&mut self, ty: Type, lanes: &[u64]) -> Value {
         let bytes = lanes.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(ty.lane_type().bytes() as usize));
         let handle = self.func.dfg.constants.insert(bytes.collect());
         self.ins().vconst(ty, handle)
@@ -129,9 +154,9 @@ impl<'a> Clif<'a> {
 
     pub fn constant_parts(&mut self, ty: Ty, lanes: [u64; LANES]) -> Parts {
         let lanes = if ty == Ty::Pred { lanes.map(u64::wrapping_neg) } else { lanes };
-        let vector = vector_type(ty);
+        let vector = self.width.vector_type(ty);
         if lanes == [lanes[0]; LANES] {
-            return Parts::from_elem(self.constant(vector, lanes[0]), part_count(ty));
+            return Parts::from_elem(self.constant(vector, lanes[0]), self.width.part_count(ty));
         }
         lanes.chunks(vector.lane_count() as usize).map(|lanes| self.vector_constant(vector, lanes)).collect()
     }
@@ -201,7 +226,7 @@ impl<'a> Clif<'a> {
     }
 
     pub fn blend(&mut self, mask: &[Value], a: &[Value], b: &[Value]) -> Parts {
-        let mask = if mask.len() < a.len() { self.widen_mask(mask) } else { mask.into() };
+        let mask = self.fit_mask(mask, a.len());
         (0..a.len()).map(|part| self.choose(mask[part], a[part], b[part])).collect()
     }
 
@@ -217,7 +242,7 @@ impl<'a> Clif<'a> {
     /// A vector whose lanes `lane` computes one by one.
     pub fn assemble(&mut self, count: usize, mut lane: impl FnMut(&mut Self, usize) -> Value) -> Value {
         let first = lane(self, 0);
-        let ty = vector_of(self.ty(first));
+        let ty = self.width.vector_of(self.ty(first));
         let start = self.ins().scalar_to_vector(ty, first);
         (1..count).fold(start, |vector, index| {
             let value = lane(self, index);
@@ -241,7 +266,7 @@ impl<'a> Clif<'a> {
         })
     }
 
-    /// Picks pieces of `piece` bytes from `a` followed by `b`, as many as fill a vector of type `to`.
+    /// Picks pieces of `piece` bytes from `a` followed by `b`, as many as fill a narrow vector of type `to`.
     pub fn pick(&mut self, to: Type, [a, b]: [Value; 2], piece: usize, picks: &[usize]) -> Value {
         if picks.iter().copied().eq(0..picks.len()) {
             return self.bitcast(to, a);
@@ -255,8 +280,28 @@ impl<'a> Clif<'a> {
         self.bitcast(to, picked)
     }
 
+    /// Gives each lane the value of its source.
+    pub fn permute(&mut self, parts: &[Value], sources: [usize; LANES]) -> Parts {
+        if self.is_wide() {
+            return self.permute_wide(parts, sources);
+        }
+        let (ty, part_lanes) = (self.ty(parts[0]), LANES / parts.len());
+        // Either there are two parts or a part has two lanes, so each result draws on two parts at most.
+        let permute = |sources: &[usize]| {
+            let first = sources[0] / part_lanes;
+            let second = sources.iter().map(|source| source / part_lanes).find(|&part| part != first);
+            let pick = |source: &usize| source % part_lanes + if source / part_lanes == first { 0 } else { part_lanes };
+            let picks: Vec<usize> = sources.iter().map(pick).collect();
+            self.pick(ty, [parts[first], parts[second.unwrap_or(first)]], ty.lane_type().bytes() as usize, &picks)
+        };
+        sources.chunks(part_lanes).map(permute).collect()
+    }
+
     /// The low halves of 64-bit lanes.
     pub fn narrow(&mut self, parts: &[Value]) -> Parts {
+        if self.is_wide() {
+            return smallvec![self.intrinsic(Intrinsic::Narrow, I32X8, parts)];
+        }
         parts.chunks(2).map(|pair| self.pick(I32X4, [pair[0], pair[1]], 4, &[0, 2, 4, 6])).collect()
     }
 
@@ -266,16 +311,24 @@ impl<'a> Clif<'a> {
         narrow
     }
 
-    fn widen_mask(&mut self, mask: &[Value]) -> Parts {
+    /// A predicate as a mask for each of `count` parts.
+    pub fn fit_mask(&mut self, mask: &[Value], count: usize) -> Parts {
+        if mask.len() == count {
+            return mask.into();
+        }
         let widen = |&part: &Value| match self.wide_masks.get(&part) {
-            Some(&wide) => wide,
-            None => [[0, 0, 1, 1], [2, 2, 3, 3]].map(|picks| self.pick(I64X2, [part; 2], 4, &picks)),
+            Some(wide) => Parts::from_slice(wide),
+            None if self.is_wide() => self.cast_parts(Cast::Signed, Ty::I32, Ty::I64, &[part]),
+            None => [[0, 0, 1, 1], [2, 2, 3, 3]].iter().map(|picks| self.pick(I64X2, [part; 2], 4, picks)).collect(),
         };
         mask.iter().flat_map(widen).collect()
     }
 
     /// One bit for each lane of a mask, in an `I32`.
     pub fn mask_to_bits(&mut self, mask: &[Value]) -> Value {
+        if let [whole] = *mask {
+            return self.ins().vhigh_bits(I32, whole);
+        }
         let [low, high] = [mask[0], mask[1]].map(|part| self.ins().vhigh_bits(I32, part));
         let high = self.shift_left(high, 4);
         self.ins().iadd(low, high)

@@ -1,7 +1,7 @@
-//! Turns a kernel into a Cranelift function that runs a range of its blocks.
+//! Turns a kernel into a function in Cranelift IR that runs a range of its blocks, with vectors of either [`Width`].
 //!
 //! Every register is emitted in each form that it has: as *vectors*, as a *scalar* if it has a pattern, and with a
-//! *guard* if that pattern is a guess. Each use takes the form that suits it, and Cranelift drops the rest as dead
+//! *guard* if that pattern is a guess. Each use takes the form that suits it, and the back end drops the rest as dead
 //! code. Cranelift's optimiser stays off. The kernel's builder has already shared and hoisted what it could, and the
 //! order of its statements keeps fewer values alive than the optimiser's would.
 //!
@@ -11,12 +11,14 @@
 mod access;
 mod arithmetic;
 mod cast;
+mod cells;
 mod clif;
 mod values;
+mod wide;
 
 use std::{array, mem};
 
-use cranelift_codegen::ir::types::{I32, I32X4, I64};
+use cranelift_codegen::ir::types::{I32, I64};
 use cranelift_codegen::ir::{
     AbiParam, Block, Function, InstBuilder, MemFlagsData, Signature, StackSlot, StackSlotData, StackSlotKind,
     UserFuncName, Value,
@@ -28,13 +30,21 @@ use frit_kernel::{Address, Kernel, Mem, Reg, Space, Stmt, Ty, Unary, Var};
 use frit_types::Direction;
 use smallvec::SmallVec;
 
-use self::clif::{Clif, Parts, block_args, part_count, scalar_type, vector_type};
+pub use self::clif::Width;
+use self::clif::{Clif, Parts, block_args, scalar_type};
 use self::values::Forms;
+pub use self::wide::Intrinsic;
 use crate::analysis::Analysis;
 use crate::{LANES, LaneSet};
 
 /// A kernel with more buffers than this reads their addresses where it uses them, and keeps none in a register.
-const RESIDENT_PARAMS: usize = 6;
+fn resident_params(width: Width) -> usize {
+    match width {
+        Width::Narrow => 6,
+        // Each loop is given the ones that it uses, so the only cost is in copying the rest to the frame.
+        Width::Wide => 32,
+    }
+}
 
 /// The bytes of scratch memory that a thread needs: the shared memory, and then every lane's local memory.
 pub fn scratch_bytes(kernel: &Kernel) -> usize {
@@ -43,13 +53,13 @@ pub fn scratch_bytes(kernel: &Kernel) -> usize {
 
 /// The function takes the buffers' addresses, the scratch memory, a range of blocks that is not empty, and the two
 /// fields of a [`frit_runtime::Watch`]. Unless `is_threaded`, one thread must run all blocks of a launch.
-pub fn function(kernel: &Kernel, isa: &dyn TargetIsa, is_threaded: bool) -> Function {
+pub fn function(kernel: &Kernel, isa: &dyn TargetIsa, width: Width, is_threaded: bool) -> Function {
     let mut signature = Signature::new(isa.default_call_conv());
     let params = [I64, I64, I32, I32, I64, I32];
     signature.params.extend(params.map(AbiParam::new));
     let mut function = Function::with_name_signature(UserFuncName::testcase(&kernel.name), signature);
     let mut context = FunctionBuilderContext::new();
-    let mut clif = Clif::new(FunctionBuilder::new(&mut function, &mut context));
+    let mut clif = Clif::new(FunctionBuilder::new(&mut function, &mut context), width);
 
     let entry = clif.block_with(params);
     let [args, scratch, first, end, count, at_start] = clif.enter(entry)[..] else {
@@ -96,6 +106,7 @@ struct Emitter<'a> {
     kernel: &'a Kernel,
     analysis: Analysis<'a>,
     clif: Clif<'a>,
+    width: Width,
     is_threaded: bool,
     forms: SecondaryMap<Reg, Forms>,
     variables: SecondaryMap<Var, SmallVec<[Variable; 4]>>,
@@ -121,11 +132,12 @@ impl<'a> Emitter<'a> {
         exit: Exit,
         is_threaded: bool,
     ) -> Self {
-        let analysis = Analysis::new(kernel);
+        let (analysis, width) = (Analysis::new(kernel), clif.width);
         let mut variables = SecondaryMap::new();
         for (var, &ty) in &kernel.vars {
             let is_scalar = analysis.vars[var].pattern.is_some();
-            let (ty, count) = if is_scalar { (scalar_type(ty), 1) } else { (vector_type(ty), part_count(ty)) };
+            let (ty, count) =
+                if is_scalar { (scalar_type(ty), 1) } else { (width.vector_type(ty), width.part_count(ty)) };
             variables[var] = (0..count).map(|_| clif.declare_var(ty)).collect();
         }
         let (mut local_offsets, mut offset) = (SecondaryMap::new(), kernel.shared_bytes());
@@ -140,6 +152,7 @@ impl<'a> Emitter<'a> {
             kernel,
             analysis,
             clif,
+            width,
             is_threaded,
             forms: SecondaryMap::with_capacity(kernel.regs.len()),
             variables,
@@ -155,7 +168,7 @@ impl<'a> Emitter<'a> {
             staged_values,
             staged_expected,
         };
-        if kernel.params <= RESIDENT_PARAMS {
+        if kernel.params <= resident_params(width) {
             this.resident_params = (0..kernel.params).map(|param| this.param(param)).collect();
         }
         this
@@ -299,7 +312,8 @@ impl<'a> Emitter<'a> {
     fn masked_loop(&mut self, head: &[Stmt], condition: Reg, body: &[Stmt]) {
         let Mask { possible, depth, .. } = self.mask;
         let entering = if depth == 0 { self.constant_mask(possible) } else { self.mask.vectors.clone() };
-        let (top, done) = (self.clif.block_with(entering.iter().map(|_| I32X4)), self.clif.create_block());
+        let ty = self.width.vector_type(Ty::Pred);
+        let (top, done) = (self.clif.block_with(entering.iter().map(|_| ty)), self.clif.create_block());
         self.clif.ins().jump(top, &block_args(&entering));
         self.clif.switch_to_block(top);
 
@@ -341,7 +355,7 @@ impl<'a> Emitter<'a> {
     }
 
     fn bits_to_mask(&mut self, bits: Value) -> Parts {
-        let everywhere = self.clif.ins().splat(I32X4, bits);
+        let everywhere = self.clif.ins().splat(self.width.vector_type(Ty::Pred), bits);
         let own_bits = self.clif.constant_parts(Ty::I32, array::from_fn(|lane| 1 << lane));
         let test = |&own: &Value| {
             let kept = self.clif.ins().band(everywhere, own);

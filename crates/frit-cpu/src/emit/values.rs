@@ -4,12 +4,12 @@ use std::array;
 
 use cranelift_codegen::ir::types::I32;
 use cranelift_codegen::ir::{InstBuilder, Value};
-use frit_kernel::{Binary, Expr, Reg, Ty, Var};
+use frit_kernel::{Binary, Cast, Expr, Reg, Ty, Var};
 use frit_types::Direction;
 use smallvec::smallvec;
 
-use super::Emitter;
-use super::clif::{Parts, VECTOR_BYTES, part_count, scalar_type, vector_type};
+use super::clif::{Parts, scalar_type};
+use super::{Emitter, Intrinsic};
 use crate::LANES;
 use crate::analysis::{Claim, Guess, Pattern};
 
@@ -108,7 +108,7 @@ impl Emitter<'_> {
 
     fn spread(&mut self, ty: Ty, scalar: Value, pattern: Pattern) -> Parts {
         let lane = if ty == Ty::Pred { self.clif.ins().bmask(I32, scalar) } else { scalar };
-        let splat = smallvec![self.clif.ins().splat(vector_type(ty), lane); part_count(ty)];
+        let splat = smallvec![self.clif.ins().splat(self.width.vector_type(ty), lane); self.width.part_count(ty)];
         if pattern.is_uniform() {
             return splat;
         }
@@ -221,7 +221,7 @@ impl Emitter<'_> {
             Expr::Compare(direction, ..) | Expr::CompareUnsigned(direction, ..) => {
                 let signed = matches!(expr, Expr::Compare(..));
                 let mask = self.clif.zip(&a, &b, |clif, a, b| clif.compare(direction, signed, a, b));
-                if mask.len() > part_count(Ty::Pred) { self.clif.narrow_mask(&mask) } else { mask }
+                if mask.len() > self.width.part_count(Ty::Pred) { self.clif.narrow_mask(&mask) } else { mask }
             }
             Expr::Fma(..) => (0..a.len()).map(|part| self.clif.ins().fma(a[part], b[part], c[part])).collect(),
             Expr::Select(..) => self.clif.blend(&a, &b, &c),
@@ -232,6 +232,11 @@ impl Emitter<'_> {
     }
 
     fn shift(&mut self, op: Binary, ty: Ty, parts: &[Value], count: Reg) -> Parts {
+        if self.clif.is_wide() && self.constant(count).is_none() {
+            let counts = self.vectors(count);
+            let counts = self.clif.cast_parts(Cast::Unsigned, Ty::I32, ty, &counts);
+            return self.clif.zip(parts, &counts, |clif, part, counts| clif.binary(op, ty, part, counts, None));
+        }
         if self.is_uniform(count) {
             let count = self.scalar(count);
             return parts.iter().map(|&part| self.clif.binary(op, ty, part, count, None)).collect();
@@ -269,7 +274,7 @@ impl Emitter<'_> {
             return self.define_scalar(to, scalar);
         }
         let (ty, is_broadcast) = (self.kernel.regs[to], self.is_uniform(to));
-        let (parts, vector) = (self.vectors(value), vector_type(ty));
+        let (parts, vector) = (self.vectors(value), self.width.vector_type(ty));
         let (lane_type, part_lanes) = (vector.lane_type(), vector.lane_count() as usize);
 
         if let Some(lanes) = self.analysis.lanes(lane) {
@@ -278,22 +283,16 @@ impl Emitter<'_> {
                 let scalar = self.lane(value, sources[0]);
                 return self.define_scalar(to, scalar);
             }
-            // Either there are two parts or a part has two lanes, so each result draws on two parts at most.
-            let permute = |sources: &[usize]| {
-                let first = sources[0] / part_lanes;
-                let second = sources.iter().map(|source| source / part_lanes).find(|&part| part != first);
-                let pick =
-                    |source: &usize| source % part_lanes + if source / part_lanes == first { 0 } else { part_lanes };
-                let picks: Vec<usize> = sources.iter().map(pick).collect();
-                self.clif.pick(
-                    vector,
-                    [parts[first], parts[second.unwrap_or(first)]],
-                    VECTOR_BYTES / part_lanes,
-                    &picks,
-                )
-            };
-            let vectors = sources.chunks(part_lanes).map(permute).collect();
+            let vectors = self.clif.permute(&parts, sources);
             return self.define_vectors(to, vectors);
+        }
+
+        if parts.len() == 1 && !is_broadcast {
+            let runs = self.clif.constant_parts(Ty::I32, array::from_fn(|own| (own / width * width) as u64));
+            let lanes = self.vectors(lane);
+            let sources = self.clif.ins().iadd(runs[0], lanes[0]);
+            let permuted = self.clif.intrinsic(Intrinsic::Permute, vector, &[parts[0], sources]);
+            return self.define_vectors(to, smallvec![permuted]);
         }
 
         self.stage(self.staged_values, &parts);

@@ -4,6 +4,7 @@ mod device;
 mod operations;
 mod random;
 mod reference;
+mod registers;
 mod shapes;
 
 use std::sync::LazyLock;
@@ -13,10 +14,21 @@ use frit_runtime::{ALIGNMENT, Device, DevicePtr};
 use frit_types::Direction;
 use smallvec::smallvec;
 
+use crate::code::Compiler;
+use crate::emit::Width;
 use crate::{CpuDevice, LANES, code};
 
+static DEVICE: LazyLock<CpuDevice> = LazyLock::new(|| device(code::host_width()));
+static NARROW: LazyLock<CpuDevice> = LazyLock::new(|| device(Width::Narrow));
+
 /// It has more threads than the machine may, so that launches are shared wherever the tests run.
-static DEVICE: LazyLock<CpuDevice> = LazyLock::new(|| CpuDevice::with(&code::host().unwrap(), 4).unwrap());
+fn device(width: Width) -> CpuDevice {
+    CpuDevice::with(compiler(width), 4).unwrap()
+}
+
+fn compiler(width: Width) -> Compiler {
+    Compiler::new(&code::host().unwrap(), width).unwrap()
+}
 
 /// A kernel being written, and the cells that its buffers start with.
 struct Case {
@@ -55,8 +67,10 @@ struct Ready {
 }
 
 impl Ready {
+    /// Checks both back ends, where the machine can run both.
     fn check(&self) {
         self.check_on(&DEVICE);
+        self.check_on(&NARROW);
     }
 
     /// Compares every cell with the evaluator's, and checks that nothing was written past a buffer's end.

@@ -4,7 +4,9 @@ use cranelift_codegen::isa;
 use frit_kernel::{Binary, Builder, Cast, Cell, Reg, Ty, Unary, eval};
 use frit_types::Direction;
 
-use super::{Case, DEVICE, cell_of, for_instances, instance, load, store};
+use super::{Case, DEVICE, NARROW, cell_of, for_instances, instance, load, store};
+use crate::code::Compiler;
+use crate::emit::Width;
 use crate::{CpuDevice, LANES, code};
 
 const INTEGERS: [Ty; 2] = [Ty::I32, Ty::I64];
@@ -127,16 +129,26 @@ fn operations_match_their_definitions() {
 }
 
 #[test]
+fn operations_match_in_narrow_vectors() {
+    all_operations(&NARROW);
+}
+
+#[test]
 fn operations_match_without_avx_or_fma() {
     use cranelift_codegen::settings::Configurable;
     let mut old = isa::lookup(code::host().unwrap().triple().clone()).unwrap();
     old.enable("nehalem").unwrap();
-    all_operations(&CpuDevice::with(&old, 1).unwrap());
+    all_operations(&CpuDevice::with(Compiler::new(&old, Width::Narrow).unwrap(), 1).unwrap());
 }
 
 #[test]
 fn half_precision_conversions_round_to_even() {
-    check_on(&DEVICE, &[(Ty::I32, (0..1 << 16).step_by(7).chain([0x7c00, 0xfc00, 0x1_8000]).collect())], &|b, x| {
+    half_precision_conversions(&DEVICE);
+    half_precision_conversions(&NARROW);
+}
+
+fn half_precision_conversions(device: &CpuDevice) {
+    check_on(device, &[(Ty::I32, (0..1 << 16).step_by(7).chain([0x7c00, 0xfc00, 0x1_8000]).collect())], &|b, x| {
         b.cast(Cast::FromF16, Ty::F32, x[0])
     });
     // Every sign and exponent, with fractions at and beside the ties of each precision.
@@ -144,8 +156,8 @@ fn half_precision_conversions_round_to_even() {
     let fractions: Vec<u64> = ties.flat_map(|tie: u64| [tie - 1, tie, tie + 1]).chain([0, 1]).collect();
     let values = (0..512).flat_map(|high| fractions.iter().map(move |fraction| high << 23 | fraction & 0x7f_ffff));
     let operands = [(Ty::F32, values.collect())];
-    check_on(&DEVICE, &operands, &|b, x| b.cast(Cast::ToBF16, Ty::I32, x[0]));
-    check_on(&DEVICE, &operands, &|b, x| b.cast(Cast::ToF16, Ty::I32, x[0]));
+    check_on(device, &operands, &|b, x| b.cast(Cast::ToBF16, Ty::I32, x[0]));
+    check_on(device, &operands, &|b, x| b.cast(Cast::ToF16, Ty::I32, x[0]));
 }
 
 #[test]

@@ -1,18 +1,21 @@
 //! Seeded random kernels. Their integers stay close to the lane's number and to the boundaries that guesses concern.
+//!
+//! A *crowded* kernel starts with more variables than there are registers, and its loops pass them round.
 
 use frit_kernel::{Address, Atomic, Binary, Builder, Cast, Cell, Mem, Memory, Reg, Space, Stmt, Ty, Unary, Var};
 use frit_types::Direction;
 use smallvec::smallvec;
 
-use super::{Case, cell_of, count_to, for_instances, instance, store};
+use super::{Case, DEVICE, Ready, cell_of, count_to, for_instances, instance, store};
 use crate::LANES;
 
 const SEEDS: u64 = 600;
+const CROWDED_SEEDS: u64 = 3000;
 const TYPES: [Ty; 7] = [Ty::I32, Ty::I32, Ty::I32, Ty::I64, Ty::I64, Ty::F32, Ty::F64];
 const CONSTANTS: [i64; 20] =
     [0, 1, 2, 3, 4, 7, 8, 15, 16, 24, 29, 31, 32, 45, 63, -1, -5, -40, i32::MAX as i64 - 20, i64::MAX - 20];
 /// How many values of each type every thread records.
-const RECORDS: usize = 48;
+const RECORDS: usize = 256;
 
 struct Generator {
     state: u64,
@@ -71,7 +74,7 @@ impl Generator {
         use Binary::*;
         let ty = self.one_of(&TYPES);
         let (x, y) = (self.value(b, ty), self.operand(b, ty));
-        match self.below(10) {
+        match self.below(12) {
             0 => {
                 let condition = self.condition(b);
                 b.select(condition, x, y)
@@ -80,12 +83,27 @@ impl Generator {
                 let to = self.one_of(&TYPES);
                 b.cast(if to.is_float() { Cast::Signed } else { self.one_of(&[Cast::Signed, Cast::Unsigned]) }, to, x)
             }
-            _ if ty.is_float() => b.binary(self.one_of(&[Add, Sub, Mul, Min, Max]), x, y),
+            3..=5 if ty.is_float() => {
+                let z = self.operand(b, ty);
+                let [x, y, z] =
+                    [x, y, z].map(|value| if self.below(4) == 0 { b.unary(Unary::Neg, value) } else { value });
+                b.fma(x, y, z)
+            }
+            _ if ty.is_float() => b.binary(self.one_of(&[Add, Sub, Mul, Div, Min, Max]), x, y),
             3 => b.binary_imm(self.one_of(&[Shl, UShr, SShr]), x, self.one_of(&[1, 2, 3, 5, 6, 31])),
             4 => {
                 b.binary_imm(self.one_of(&[UDiv, URem, UDiv, URem, Div, Rem]), x, self.one_of(&[3, 4, 24, 29, 32, 100]))
             }
             5 if self.below(4) == 0 => b.unary(self.one_of(&[Unary::Neg, Unary::Not]), x),
+            6 => {
+                let count = self.value(b, Ty::I32);
+                let count = b.binary_imm(And, count, i64::from(ty.bits()) - 1);
+                b.binary(self.one_of(&[Shl, UShr, SShr]), x, count)
+            }
+            7 if self.below(2) == 0 => {
+                let divisor = b.binary_imm(Max, y, 1);
+                b.binary(self.one_of(&[Div, Rem, UDiv, URem, UMulHi]), x, divisor)
+            }
             _ => b.binary(self.one_of(&[Add, Add, Add, Sub, Sub, Mul, Min, Max, UMin, UMax, And, Or, Xor]), x, y),
         }
     }
@@ -126,14 +144,35 @@ impl Generator {
         b.push(Stmt::Store(Address { mem, index, offset }, smallvec![value]));
     }
 
-    fn statements(&mut self, b: &mut Builder, depth: usize) {
+    fn declare(&mut self, b: &mut Builder) {
+        let initial = self.expression(b);
+        self.regs.push(initial);
+        self.vars.push((b.var(initial), b.ty(initial)));
+    }
+
+    /// Sets the variables of one type all at once, each from the old value of another.
+    fn exchange_variables(&mut self, b: &mut Builder) {
+        let ty = self.one_of(&TYPES);
+        let vars: Vec<Var> = self.vars.iter().filter(|var| var.1 == ty).map(|var| var.0).collect();
+        let (old, distance): (Vec<Reg>, _) = (vars.iter().map(|&var| b.get(var)).collect(), self.below(3));
+        self.regs.extend(&old);
+        for (index, &var) in vars.iter().enumerate() {
+            let (source, operand) = (old[(index + distance) % old.len()], self.operand(b, ty));
+            let new = if self.below(2) == 0 { source } else { b.binary(Binary::Sub, source, operand) };
+            b.set(var, new);
+        }
+    }
+
+    fn statements(&mut self, b: &mut Builder, depth: usize, crowd: usize) {
         let outer_vars = self.vars.len();
+        (0..crowd >> (2 * depth)).for_each(|_| self.declare(b));
         for _ in 0..3 + self.below(24 >> depth) {
             match self.below(if depth < 3 { 16 } else { 13 }) {
                 0..=5 => {
                     let value = self.expression(b);
                     self.record(b, value);
                 }
+                6 if crowd > 0 => self.exchange_variables(b),
                 6..=8 => self.access(b),
                 9 => {
                     let ty = self.one_of(&TYPES);
@@ -153,7 +192,7 @@ impl Generator {
                     let [then, otherwise] = [true, self.below(2) == 0].map(|exists| {
                         b.open_branch();
                         if exists {
-                            self.statements(b, depth + 1);
+                            self.statements(b, depth + 1, crowd);
                         }
                         b.close()
                     });
@@ -164,7 +203,8 @@ impl Generator {
                     let trips = b.binary_imm(Binary::URem, trips, 5);
                     count_to(b, trips, |b, trip| {
                         self.regs.push(trip);
-                        self.statements(b, depth + 1);
+                        self.statements(b, depth + 1, crowd);
+                        b.push(Stmt::Poll);
                     });
                 }
             }
@@ -176,30 +216,41 @@ impl Generator {
     }
 }
 
+fn random_kernel(seed: u64, crowd: usize) -> Ready {
+    let count: usize = [1, 5, 8, 64, 77, 99][seed as usize % 6];
+    let threads = count.next_multiple_of(LANES);
+    let mut g = Generator { state: seed, threads, regs: vec![], vars: vec![], mems: vec![], records: vec![] };
+    let mut case = Case::new();
+    g.records = [Ty::I32, Ty::I64, Ty::F32, Ty::F64].map(|ty| case.output(cell_of(ty), RECORDS * threads)).into();
+    g.mems = Cell::ALL.iter().map(|&cell| case.buffer(cell, (0..70).map(|i| i * 37 % 101))).collect();
+
+    let b = &mut case.b;
+    for space in [Space::Shared { offset: 32 }, Space::Local] {
+        let (cell, cells) = (g.one_of(Cell::ALL), 35);
+        let (mem, trips) = (b.declare(Memory { space, cell, cells }), b.int(Ty::I32, cells as i64));
+        count_to(b, trips, |b, index| {
+            let value = b.cast(Cast::Signed, cell.ty(), index);
+            store(b, mem, index, value);
+        });
+        g.mems.push(mem);
+    }
+    for_instances(b, count, |b, i| {
+        g.regs = vec![i, i, b.thread(), b.block(), b.cast(Cast::Signed, Ty::I64, i)];
+        g.statements(b, 0, crowd);
+    });
+    case.finish(count)
+}
+
 #[test]
 fn random_kernels_match_the_evaluator() {
-    for seed in 0..SEEDS {
-        let count: usize = [1, 5, 8, 64, 77, 99][seed as usize % 6];
-        let threads = count.next_multiple_of(LANES);
-        let mut g = Generator { state: seed, threads, regs: vec![], vars: vec![], mems: vec![], records: vec![] };
-        let mut case = Case::new();
-        g.records = [Ty::I32, Ty::I64, Ty::F32, Ty::F64].map(|ty| case.output(cell_of(ty), RECORDS * threads)).into();
-        g.mems = Cell::ALL.iter().map(|&cell| case.buffer(cell, (0..70).map(|i| i * 37 % 101))).collect();
+    (0..SEEDS).for_each(|seed| random_kernel(seed, 0).check());
+}
 
-        let b = &mut case.b;
-        for space in [Space::Shared { offset: 32 }, Space::Local] {
-            let (cell, cells) = (g.one_of(Cell::ALL), 35);
-            let (mem, trips) = (b.declare(Memory { space, cell, cells }), b.int(Ty::I32, cells as i64));
-            count_to(b, trips, |b, index| {
-                let value = b.cast(Cast::Signed, cell.ty(), index);
-                store(b, mem, index, value);
-            });
-            g.mems.push(mem);
-        }
-        for_instances(b, count, |b, i| {
-            g.regs = vec![i, i, b.thread(), b.block(), b.cast(Cast::Signed, Ty::I64, i)];
-            g.statements(b, 0);
-        });
-        case.finish(count).check();
+/// The largest crowd makes a frame of several pages.
+#[test]
+fn crowded_kernels_match_the_evaluator() {
+    for seed in 0..CROWDED_SEEDS {
+        let crowd = if seed % 49 == 0 { 300 } else { [8, 16, 24, 40, 64][seed as usize % 5] };
+        random_kernel(seed, crowd).check_on(&DEVICE);
     }
 }

@@ -4,8 +4,9 @@ use frit_kernel::{Address, Atomic, Binary, Builder, Cast, Cell, KernelId, Memory
 use frit_runtime::Device;
 use frit_types::Direction;
 
-use super::{Case, DEVICE, Ready, cell_of, count_to, for_instances, instance, load, store};
+use super::{Case, DEVICE, Ready, cell_of, compiler, count_to, for_instances, instance, load, store};
 use crate::LANES;
+use crate::emit::Width;
 
 fn ramp(ty: Ty, count: usize) -> impl Iterator<Item = u64> {
     (0..count as u64).map(move |i| if ty.is_float() { eval::from_float(ty, (i % 97) as f64) } else { i * 0x1_0301 + 1 })
@@ -82,18 +83,19 @@ fn row_sums() {
 
 #[test]
 fn aligned_rows_need_no_slow_path() {
-    let aligned = code(&add_row(5, 24, Cell::F32, Ty::I32));
-    assert!(!aligned.contains("cold") && !aligned.contains("insertlane"), "{aligned}");
-    assert_eq!(aligned.matches("load.f32x4").count(), 4, "{aligned}");
-
-    let ragged = code(&add_row(5, 101, Cell::F32, Ty::I32));
-    assert!(ragged.contains("cold") && !ragged.contains("insertlane"), "{ragged}");
+    for (width, load, loads) in [(Width::Narrow, "load.f32x4", 4), (Width::Wide, "load.f32x8", 2)] {
+        let code = |columns| compiler(width).function(&add_row(5, columns, Cell::F32, Ty::I32).kernel, false);
+        let (aligned, ragged) = (code(24).to_string(), code(101).to_string());
+        assert!(!aligned.contains("cold") && !aligned.contains("insertlane"), "{aligned}");
+        assert_eq!(aligned.matches(load).count(), loads, "{aligned}");
+        assert!(ragged.contains("cold") && !ragged.contains("insertlane"), "{ragged}");
+    }
 }
 
 #[test]
 fn a_single_instance_is_scalar_code() {
     let single = code(&add_row(1, 1, Cell::F32, Ty::I32));
-    assert!(!single.contains("cold") && !single.contains("load.f32x4"), "{single}");
+    assert!(!single.contains("cold") && !single.contains("load.f32x"), "{single}");
 }
 
 #[test]

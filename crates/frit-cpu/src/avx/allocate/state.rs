@@ -1,0 +1,111 @@
+//! The machine's registers, and what they hold at some point.
+
+use crate::avx::program::{Class, Virtual};
+
+/// The general registers by their numbers, and then the vector registers.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Register(u8);
+
+impl Register {
+    pub const RAX: Self = Self(0);
+    pub const RDX: Self = Self(2);
+    pub const RSP: Self = Self(4);
+    pub const ARGUMENTS: [Self; 6] = [Self(7), Self(6), Self(2), Self(1), Self(8), Self(9)];
+    pub const CALLEE_SAVED: [Self; 6] = [Self(3), Self(5), Self(12), Self(13), Self(14), Self(15)];
+
+    pub fn number(self) -> u8 {
+        self.0 % 16
+    }
+
+    pub fn class(self) -> Class {
+        if self.0 < 16 { Class::General } else { Class::Vector }
+    }
+}
+
+/// A set of registers, which iterates in the order of their numbers.
+#[derive(Clone, Copy, Default)]
+pub struct Registers(u32);
+
+impl Registers {
+    pub const ACCUMULATORS: Self = Self(1 << Register::RAX.0 | 1 << Register::RDX.0);
+
+    /// Those that may hold values.
+    pub fn of(class: Class) -> Self {
+        match class {
+            Class::General => Self(0xffff & !(1 << Register::RSP.0)),
+            Class::Vector => Self(0xffff << 16),
+        }
+    }
+
+    pub fn insert(&mut self, register: Register) {
+        self.0 |= 1 << register.0;
+    }
+
+    pub fn contains(self, register: Register) -> bool {
+        self.0 >> register.0 & 1 == 1
+    }
+
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+}
+
+impl Iterator for Registers {
+    type Item = Register;
+
+    fn next(&mut self) -> Option<Register> {
+        let first = (self.0 != 0).then(|| Register(self.0.trailing_zeros() as u8))?;
+        self.0 &= self.0 - 1;
+        Some(first)
+    }
+}
+
+/// A live value is in one register at most. If it is in none, it is at home: in its slot, or in the pool of constants.
+#[derive(Clone, Copy, Default)]
+pub struct State {
+    values: [Virtual; 32],
+    taken: Registers,
+    /// The registers whose values are at home too.
+    saved: Registers,
+}
+
+impl State {
+    pub fn taken(&self) -> Registers {
+        self.taken
+    }
+
+    pub fn free(&self, class: Class) -> Registers {
+        Registers::of(class).without(self.taken)
+    }
+
+    pub fn value(&self, register: Register) -> Virtual {
+        self.values[register.0 as usize]
+    }
+
+    pub fn find(&self, value: Virtual) -> Option<Register> {
+        let holds = |found, (number, &held): (usize, &Virtual)| found | u32::from(held == value) << number;
+        Registers(self.values.iter().enumerate().fold(0, holds) & self.taken.0).next()
+    }
+
+    pub fn is_saved(&self, register: Register) -> bool {
+        self.saved.contains(register)
+    }
+
+    pub fn is_home(&self, value: Virtual) -> bool {
+        self.find(value).is_none_or(|register| self.is_saved(register))
+    }
+
+    pub fn hold(&mut self, register: Register, value: Virtual, is_saved: bool) {
+        self.release(register);
+        self.values[register.0 as usize] = value;
+        self.taken.insert(register);
+        if is_saved {
+            self.saved.insert(register);
+        }
+    }
+
+    pub fn release(&mut self, register: Register) {
+        self.taken.0 &= !(1 << register.0);
+        self.saved.0 &= !(1 << register.0);
+    }
+}
