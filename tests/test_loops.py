@@ -150,6 +150,28 @@ def test_ten_times_the_work_takes_the_same_kernels(build, tmp_path):
     assert max(lines) <= 2 * lines[0]
 
 
+def means(steps):
+    return lambda x: lax.scan(lambda x, _: (jnp.sin(x), x.mean()), x, length=steps), [(1000,)]
+
+
+def last_state(steps):
+    def run(into, around, h, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(x @ into + h @ around), None), h, xs)[0]
+
+    return run, [(32, 128), (128, 128), (256, 128), (steps, 256, 32)]
+
+
+@pytest.mark.parametrize("build", [means, last_state])
+def test_work_taken_out_of_a_loop_needs_no_more_memory_for_more_steps(build):
+    def scratch(steps):
+        function, shapes = build(steps)
+        compiled = jax.jit(function).lower(*(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    # The chunks are all alike if they divide the steps, and otherwise a shorter one follows them.
+    assert max(scratch(steps) for steps in (5120, 51200, 100_003)) <= 1.1 * scratch(512)
+
+
 def test_a_loop_in_a_branch():
     def solve(x):
         return lax.while_loop(lambda x: x.sum() < 5000, lambda x: jnp.roll(x, 1) + 1, x)

@@ -4,6 +4,7 @@ import inspect
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from support import ROOT, load, python
@@ -106,3 +107,29 @@ print(kernel.code)
 """
     done = python("-c", program, FRIT_TARGET=target)
     assert f".target {target}" in done.stdout, done.stderr
+
+
+@on_a_gpu
+def test_rows_and_columns_are_reduced_in_one_pass():
+    def gradients(x, gain, dy):
+        return jax.vjp(lambda x, gain: jax.nn.standardize(x) * gain, x, gain)[1](dy)
+
+    args = f32(16384, 512), f32(512), f32(16384, 512)
+    assert frit.explain(gradients, *args).launches <= 3
+    assert jax.jit(gradients).lower(*args).compile().memory_analysis().temp_size_in_bytes < 16384 * 512
+
+
+@on_a_gpu
+def test_an_eager_op_has_the_same_code_at_other_shapes():
+    def code(op, *shapes):
+        (kernel,) = frit.explain(op, *(f32(*shape) for shape in shapes)).kernels
+        return kernel.code
+
+    assert len({code(jnp.exp, shape) for shape in [(50,), (7, 9), (256,), (3, 5, 71)]}) == 1
+    assert len({code(jnp.subtract, (rows, 12), (12,)) for rows in [17, 100, 333]}) == 1
+
+
+def test_code_that_is_shared_between_shapes_gets_each_its_own_sizes():
+    for rows, columns in [(17, 12), (100, 12), (17, 20), (333, 7), (17, 12)]:
+        x = np.arange(rows * columns, dtype=np.float32).reshape(rows, columns)
+        np.testing.assert_array_equal(jnp.subtract(x, x[1]).T, (x - x[1]).T)

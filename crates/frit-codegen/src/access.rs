@@ -288,7 +288,9 @@ impl<'p> Update<'p> {
             let rows = (0..space.len()).any(|dim| space[dim] > 1 && !along.contains(&Some(dim)));
             if !unique && rows {
                 colliding = (0..space.len()).filter(|&dim| !apart(dim)).collect();
-                atomic = simple_combiner(&op.regions[0]).and_then(|op| atomic_for(op, graph.dtype(arrays[0])));
+                let dtype = graph.dtype(arrays[0]);
+                let may_reorder = !(graph.is_deterministic && dtype.is_float());
+                atomic = simple_combiner(&op.regions[0]).filter(|_| may_reorder).and_then(|op| atomic_for(op, dtype));
             }
         }
         let whole = along.iter().zip(array).map(|(source, &size)| source.filter(|&dim| space[dim] == size)).collect();

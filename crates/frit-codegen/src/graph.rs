@@ -24,6 +24,7 @@ pub struct Graph<'p> {
     pub tests: FxHashSet<Value>,
     /// Whether large products are staged through shared memory.
     pub has_tiles: bool,
+    pub is_deterministic: bool,
     definitions: SecondaryMap<Value, Option<&'p Op>>,
     /// The first result of each loop that is inside another.
     nested: FxHashSet<Value>,
@@ -54,8 +55,19 @@ impl<'p> Graph<'p> {
         program.body.results.iter().for_each(|&value| uses[value] += 1);
         let (donated, types) = (FxHashSet::default(), &program.types);
         let repeats = FxHashMap::default();
-        let mut graph =
-            Self { donated, types, splits, tests, has_tiles: false, definitions, nested, references, uses, repeats };
+        let mut graph = Self {
+            donated,
+            types,
+            splits,
+            tests,
+            has_tiles: false,
+            is_deterministic: false,
+            definitions,
+            nested,
+            references,
+            uses,
+            repeats,
+        };
         graph.count_repeats(&program.body.ops, 1.0);
         graph
     }

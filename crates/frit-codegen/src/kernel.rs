@@ -55,6 +55,10 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
         {
             continue;
         }
+        // Fewer threads for a program only multiply its code.
+        if group.has_programs() && estimate.code > 1.5 * group.estimate().code {
+            continue;
+        }
         let draft = with_layout(graph, group, layout, estimate, target)?;
         effort += draft.kernel.regs.len();
         let mut time = estimate.time;

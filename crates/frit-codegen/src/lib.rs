@@ -30,6 +30,8 @@ use frit_types::Result;
 pub struct Options {
     /// Gives each stage a kernel of its own, and keeps all control flow on the host.
     pub unfused: bool,
+    /// Keeps a scatter's sums of floats in order, and so does without atomics for them.
+    pub deterministic: bool,
     /// The threads for each instance, wherever that is possible, instead of the cost model's choice.
     pub group: Option<u32>,
     /// The threads in each block of a `Grid`: whole warps, and no more than the target allows.
@@ -47,9 +49,9 @@ pub fn schedule(program: &Program, target: &Target, options: &Options) -> Result
     let tests = masks::reduce_conditions(&mut program);
     graph::localise_views(&mut program);
     let has_tiles = !target.is_simd();
-    let splits = split::find(&mut program, has_tiles);
+    let splits = split::find(&mut program, has_tiles, options.deterministic);
     let mut graph = graph::Graph::new(&program, &splits, tests);
-    graph.has_tiles = has_tiles;
+    (graph.has_tiles, graph.is_deterministic) = (has_tiles, options.deterministic);
     graph.donated.extend(
         program
             .body

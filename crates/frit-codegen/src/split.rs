@@ -54,10 +54,11 @@ struct Cut {
     length: usize,
 }
 
-pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
+pub fn find(program: &mut Program, has_tiles: bool, is_deterministic: bool) -> Splits {
     let mut splits = Splits::default();
     let (mut cuts, mut awkward, mut stitched, mut by_rows) = (vec![], vec![], vec![], FxHashSet::default());
-    let graph = Graph::new(program, &splits, Default::default());
+    let mut graph = Graph::new(program, &splits, Default::default());
+    graph.is_deterministic = is_deterministic;
     program.body.walk(&mut |op| by_rows.extend(runs_along_rows(&graph, op)));
     program.body.walk(&mut |op| {
         if let Some(rows) = stitched_rows(&graph, op, &by_rows) {

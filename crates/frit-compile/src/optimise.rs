@@ -29,6 +29,7 @@ fn attempt(job: &Job, skipped: &[&str]) -> Result<Program, (Option<&'static Pass
         choose_library: &|problem, in_loop| job.libraries.choose(problem, in_loop),
         least_scores: target.least_streamed_scores,
         sorting_threads: target.max_block_threads.min(256) as usize,
+        is_deterministic: job.settings.codegen.deterministic,
     };
     let mut program = job.input.clone();
     for (number, pass) in (1..).zip(PASSES).filter(|(_, pass)| !skipped.contains(&pass.name)) {

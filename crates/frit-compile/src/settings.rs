@@ -26,8 +26,18 @@ const TARGETS: &[u32] = &[75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121];
 /// The settings of a whole process, which open the device.
 const PROCESS: &[&str] = &["device", "target", "assembler", "ptxas", "log", "_devices", "_patience", "_cache_limit"];
 /// The settings that one program may override.
-const PROGRAM: &[&str] =
-    &["cache", "dump", "libraries", "ptx_override", "strict", "_unfused", "_group", "_panic", "_break"];
+const PROGRAM: &[&str] = &[
+    "cache",
+    "deterministic",
+    "dump",
+    "libraries",
+    "ptx_override",
+    "strict",
+    "_unfused",
+    "_group",
+    "_panic",
+    "_break",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -131,6 +141,7 @@ impl Settings {
             "_patience" => self.patience = Some(Duration::from_secs(value.parse().map_err(|_| "whole seconds")?)),
             "_break" => self.broken = Some(value.into()),
             "libraries" => self.libraries = choose(LibraryChoice::ALL, value, LibraryChoice::to_string)?,
+            "deterministic" => self.codegen.deterministic = flag(value)?,
             "strict" => self.strict = flag(value)?,
             "_devices" => self.simulated_devices = value.parse().ok().filter(|&count| count > 0).ok_or("1 to 255")?,
             "_unfused" => self.codegen.unfused = flag(value)?,
@@ -213,7 +224,7 @@ mod tests {
         let message = settings.set_option("frit_device", "cpu").unwrap_err().to_string();
         assert_eq!(
             message,
-            "frit_device is not a compiler option; the valid ones are frit_cache, frit_dump, frit_libraries, frit_ptx_override, frit_strict"
+            "frit_device is not a compiler option; the valid ones are frit_cache, frit_deterministic, frit_dump, frit_libraries, frit_ptx_override, frit_strict"
         );
     }
 }

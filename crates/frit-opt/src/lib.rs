@@ -50,11 +50,13 @@ pub struct Context<'a> {
     pub least_scores: usize,
     /// How many threads should share the work on a tile of a sort: a power of two.
     pub sorting_threads: usize,
+    /// Whether a scatter's sums of floats must have a fixed order.
+    pub is_deterministic: bool,
 }
 
 impl Context<'_> {
     pub const NO_LIBRARIES: Self =
-        Self { choose_library: &|_, _| None, least_scores: usize::MAX, sorting_threads: 256 };
+        Self { choose_library: &|_, _| None, least_scores: usize::MAX, sorting_threads: 256, is_deterministic: false };
 }
 
 const fn required(name: &'static str, run: fn(Program, &Context) -> Program) -> Pass {
@@ -85,7 +87,7 @@ pub const PASSES: &[Pass] = &[
     optional("add-in-place", |program, _| loops::add_in_place(program)),
     optional("mask-updates", |program, _| masked::mask_updates(program)),
     // After unrolling, which makes the indices of many scatters constant.
-    required("expand-scatters", |program, _| expand::scatters(program)),
+    required("expand-scatters", expand::scatters),
     // After the passes that recognise what is gathered and written back.
     required("expand-gathers", |program, _| expand::gathers(program)),
     // Before steps are batched: a product that leaves its loop is better fused with its neighbours there.

@@ -14,13 +14,11 @@ use super::{Lowering, MAX_UNROLLED, copies};
 use crate::access;
 use crate::graph::simple_combiner;
 use crate::index::{Coords, Index};
-use crate::plan::cost::MAX_SLOTS;
+use crate::plan::cost::{MAX_SLOTS, VECTOR_TOTALS};
 use crate::stage::Stage;
 
 /// The most totals that a thread keeps going for one result.
 const CHAINS: usize = 4;
-/// The most results that go through their steps together where each takes one of a CPU's 16 vector registers.
-const VECTOR_TOTALS: usize = 12;
 
 /// Whether a reduction has one result, and combines with one commutative operation.
 pub(super) fn is_simple(op: &Op) -> bool {

@@ -106,7 +106,11 @@ impl Lowering<'_, '_> {
             elements = (elements - self.b.hoist_budget as f64).max(0.002 * elements);
         }
         let gap = match varying(stage, read, sharing).find(|(spread, _)| spread.stride == 1) {
-            Some((_, dim)) if self.target.is_simd() && read.strides[dim] > 1 => 4.0,
+            // A vector is loaded at once only if all its lanes run along memory.
+            _ if self.target.is_simd() => {
+                let is_whole = |(spread, dim): (&Spread, usize)| spread.lanes == self.threads && read.strides[dim] == 1;
+                if varying(stage, read, sharing).all(is_whole) { 0.2 } else { 3.0 }
+            }
             Some((spread, dim)) => read.strides[dim].min(spread.lanes).min(self.target.warp as usize) as f64,
             None => 1.0,
         };

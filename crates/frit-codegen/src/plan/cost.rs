@@ -12,6 +12,8 @@ use crate::tiling::{MAX_SUMS, Sizes, Tiling};
 
 /// The most elements of one value that a thread holds in registers.
 pub const MAX_SLOTS: usize = 64;
+/// The most results that go through their steps together where each takes one of a CPU's 16 vector registers.
+pub const VECTOR_TOTALS: usize = 12;
 /// Values up to this size are held whole by every thread of a group.
 pub const REPLICATED: usize = 4;
 /// Instructions that each thread spends on finding its place.
@@ -20,6 +22,8 @@ const PROLOGUE: f64 = 16.0;
 const CODE_PER_LAUNCH: f64 = 700.0;
 /// Up to this much code, the assembler takes little longer than it takes to start.
 const SMALL_CODE: f64 = 500.0;
+/// An array of fewer elements stays in a CPU's cache however it is walked.
+const CACHED: usize = 1 << 16;
 /// Tiles are not grown past this much code.
 const TILED_CODE: f64 = 1500.0;
 
@@ -221,7 +225,9 @@ impl Model<'_> {
             for &tile in tiles.iter().filter(|&&tile| axes[axis].is_multiple_of(tile)) {
                 trial.tile[axis] = tile;
                 let estimate = self.estimate(tally, axes, &trial);
-                if estimate.time < best.time && estimate.code <= TILED_CODE {
+                // More rows at a time may no longer fit a CPU's nearest cache, which the estimate does not see.
+                let margin = if self.target.is_simd() && layout.group > 1 { 1.05 } else { 1.0 };
+                if estimate.time * margin < best.time && estimate.code <= TILED_CODE {
                     (layout.tile[axis], best) = (tile, estimate);
                 }
             }
@@ -366,12 +372,19 @@ impl Model<'_> {
         let (kept, distinct) = (layout.count(access.kept), layout.count(access.distinct));
         let points = layout.slots(kept.saturating_mul(access.steps));
         let elements = match layout.group {
+            1 if self.target.is_simd() && access.steps > 8 && kept > VECTOR_TOTALS => distinct.max(points / 4),
             1 if kept <= MAX_SLOTS => distinct,
             1 => points,
             _ => layout.slots(distinct).max(points / 2),
         };
         let tiled = (0..axes.len().min(AXES)).filter(|&axis| layout.tile[axis] > 1).map(|axis| access.strides[axis]);
-        let nearest = tiled.chain([access.local_stride]).filter(|&stride| stride > 0).min().map_or(0, usize::from);
+        // A vector's lanes run along the last dimension of an elementwise stage, whatever that is to each of its arrays.
+        let has_no_choice = self.target.is_simd() && layout.group > 1 && access.steps == 1 && access.kept.local == 1;
+        let last = (0..axes.len().min(AXES)).rfind(|&axis| layout.tile[axis] > 1 && access.kept.axes & 1 << axis != 0);
+        let nearest = match last.filter(|&axis| has_no_choice && layout.tile[axis] >= layout.group) {
+            Some(axis) => access.strides[axis].into(),
+            None => tiled.chain([access.local_stride]).filter(|&stride| stride > 0).min().map_or(0, usize::from),
+        };
         let wide = !self.target.is_simd() && nearest == 1 && distinct.is_multiple_of(4 * layout.group);
         let is_narrow = access.bytes < 4 && !self.target.is_simd();
         let run = if !wide {
@@ -404,7 +417,14 @@ impl Model<'_> {
             if stride < line { span += (taken - 1) * stride } else { rows *= taken }
         }
         let whole = rows == 1 && (span == 1 || span == line);
-        let lines = if self.target.is_simd() && !whole { line } else { rows * span.div_ceil(line) };
+        // Vectors that walk down the columns of a large array use half of each cache line, and nothing fetches it ahead.
+        let is_far = nearest >= 64 && elements >= 32 && distinct.saturating_mul(layout.instances(axes)) >= CACHED;
+        let lines = match self.target.is_simd() {
+            true if !whole && is_far => 3 * line,
+            true if !whole => line,
+            true if is_far && span > 1 => 4,
+            _ => rows * span.div_ceil(line),
+        };
         ((elements / run).max(1) as f64, lines as f64)
     }
 }

@@ -277,7 +277,13 @@ impl Counter<'_> {
         if let OpKind::Scan { .. } = stage.op.kind {
             self.add(Item::Work(kept), runs, 6.0);
         } else if steps.local > 1 || steps.axes != 0 {
-            let by_rows = stage.reads.iter().any(|read| read.strides[stage.kept..].contains(&1));
+            let runs_along =
+                |dims: std::ops::Range<usize>| stage.reads.iter().any(|read| read.strides[dims.clone()].contains(&1));
+            // A vector's lanes would rather take the columns of a product than its terms.
+            let by_columns = !graph.has_tiles
+                && matches!(stage.op.kind, OpKind::Dot(_))
+                && runs_along(stage.kept.saturating_sub(1)..stage.kept);
+            let by_rows = runs_along(stage.kept..stage.space.len()) && !by_columns;
             self.add(Item::Combine { kept, steps, by_rows }, runs, stage.op.results.len() as f64);
         }
         stage.reads.iter().for_each(|read| self.read(read, &stage.space, stage.kept, labels, runs));

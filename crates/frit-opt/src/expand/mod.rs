@@ -4,6 +4,7 @@ mod gather;
 mod routines;
 mod scatter;
 mod sort;
+mod sorted_sums;
 
 use frit_ir::{OpKind, Program};
 use smallvec::smallvec;
@@ -43,7 +44,7 @@ pub(crate) fn algorithms(program: Program, context: &Context) -> Program {
 }
 
 /// Rewrites the scatters that the planner would run one update at a time, or that would fill an array for one update.
-pub(crate) fn scatters(program: Program) -> Program {
+pub(crate) fn scatters(program: Program, context: &Context) -> Program {
     let wanted = |kind: &OpKind| matches!(kind, OpKind::Scatter { .. });
     expand(program, wanted, &|rewriter, op| {
         let OpKind::Scatter { indexing, unique } = &op.kind else { return None };
@@ -52,6 +53,12 @@ pub(crate) fn scatters(program: Program) -> Program {
         let (array, windows) = (rewriter.b.shape(arrays[0]), rewriter.b.shape(updates[0]));
         let access = Access { array, indices, windows, indexing: (**indexing).clone() };
         let combiner = rewriter.region(&op.regions[0]);
+        if let (true, false, &[array], &[update]) = (context.is_deterministic, unique, arrays, updates) {
+            let sorter = sort::Sorter { threads: context.sorting_threads };
+            if let Some(sums) = sorted_sums::scatter(&mut rewriter.b, sorter, &access, [array, update], &combiner) {
+                return Some(smallvec![sums]);
+            }
+        }
         scatter::scatter(&mut rewriter.b, &access, arrays, updates, &combiner, *unique)
     })
 }

@@ -21,7 +21,7 @@ use crate::survey::{Survey, any_op};
 
 /// The trips in a chunk, which are enough to pay for its launches, as far as its blocks then take between these many bytes.
 const TRIPS: usize = 256;
-const BYTES: [usize; 2] = [1 << 20, 128 << 20];
+const BYTES: [usize; 2] = [1 << 20, 32 << 20];
 
 /// A product with fewer terms in each sum is cheaper to do than to load, and a smaller matrix stays in registers.
 const MIN_TERMS: usize = 16;
