@@ -258,7 +258,7 @@ impl Encoder<'_> {
         match rm {
             Operand::Register(_) => self.bytes.push(modrm(3, base)),
             Operand::Memory(address) => {
-                // The number of `rsp` announces an index byte, in which it means no index. That of `rbp` needs an offset.
+                // The number of `rsp` announces an index byte, where it means none. That of `rbp` needs an offset.
                 let (mode, offset_bytes) = match i8::try_from(address.offset) {
                     Ok(0) if base % 8 != 5 => (0, 0),
                     Ok(_) => (1, 1),

@@ -1,8 +1,8 @@
 //! Frit's own back end for x86-64 with AVX2: from the emitter's wide Cranelift IR to machine code.
 //!
-//! It is small and quick because it takes only what the emitter writes. A function calls nothing, and its control flow is
-//! structured: each block comes after all its predecessors but for back edges, a loop is a run of blocks that ends in its
-//! one back edge, and code after a loop is reached only through the block that follows it.
+//! It is small and quick because it takes only what the emitter writes. A function calls nothing, and its control flow
+//! is structured: each block comes after all its predecessors but for back edges, a loop is a run of blocks that ends
+//! in its one back edge, and code after a loop is reached only through the block that follows it.
 //!
 //! `select` chooses instructions on virtual registers, `tidy` prepares them for `allocate`, and `encode` lays them out.
 //! Every vector instruction has a VEX encoding, so none waits on the upper half of a register.

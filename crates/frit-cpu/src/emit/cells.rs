@@ -85,6 +85,12 @@ impl Clif<'_> {
             }
             (Some((pointer, offset)), Cell::U16) => self.ins().uload16x4(ACCESS, pointer, offset),
             (Some((pointer, offset)), _) => self.ins().load(ty, ACCESS, pointer, offset),
+            (None, _)
+                if self.is_wide()
+                    && let Some(vector) = self.read_words(cell, locations) =>
+            {
+                vector
+            }
             (None, _) => {
                 let Some(&first) = locations.iter().flatten().next() else { return self.constant(ty, 0) };
                 let value = self.read_cell(cell, first);

@@ -15,6 +15,7 @@ mod cells;
 mod clif;
 mod values;
 mod wide;
+mod words;
 
 use std::{array, mem};
 

@@ -3,13 +3,14 @@
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread;
 
-use frit_kernel::{Binary, Cell, Kernel, KernelId};
+use frit_kernel::{Binary, Cell, Kernel, KernelId, Stmt};
 use frit_runtime::{ALIGNMENT, Device};
 use frit_types::Error;
 
-use super::{Case, DEVICE, for_instances, store};
-use crate::CpuDevice;
+use super::{Case, DEVICE, device, for_instances, store};
+use crate::emit::Width;
 use crate::pool::Pool;
+use crate::{CpuDevice, code};
 
 #[test]
 fn more_than_the_machine_has_is_an_error() {
@@ -59,6 +60,24 @@ fn misuse_is_refused() {
         DEVICE.load(&[kernel], &Default::default()).unwrap().launch(KernelId::from_u32(0), &[]),
         Err(Error::Bug(_))
     ));
+}
+
+#[test]
+fn an_interrupt_ends_an_endless_loop() {
+    let mut case = Case::new();
+    case.b.repeat(|b| b.pred(true), |b| b.push(Stmt::Poll));
+    let kernels = [case.finish(1).kernel];
+    for device in [code::host_width(), Width::Narrow].map(device) {
+        let module = device.load(&kernels, &Default::default()).unwrap();
+        thread::scope(|scope| {
+            let launch = scope.spawn(|| module.launch(KernelId::from_u32(0), &[]));
+            while !launch.is_finished() {
+                device.interrupt().unwrap();
+                thread::yield_now();
+            }
+            assert!(matches!(launch.join().unwrap(), Err(Error::Interrupted)));
+        });
+    }
 }
 
 #[test]

@@ -109,6 +109,12 @@ fn all_operations(device: &CpuDevice) {
     for ty in INTEGERS.into_iter().chain(FLOATS) {
         for &direction in Direction::ALL {
             check(&[ty; 2], &|b, x| b.compare(direction, x[0], x[1]));
+            for first in [0, 1] {
+                check(&[ty; 2], &|b, x| {
+                    let holds = b.compare(direction, x[0], x[1]);
+                    b.select(holds, x[first], x[1 - first])
+                });
+            }
         }
         check(&[ty, ty, Ty::Pred], &|b, x| b.select(x[2], x[0], x[1]));
         for to in INTEGERS.into_iter().chain(FLOATS).filter(|&to| to != ty) {

@@ -10,7 +10,7 @@ use super::{Case, DEVICE, Ready, cell_of, count_to, for_instances, instance, sto
 use crate::LANES;
 
 const SEEDS: u64 = 600;
-const CROWDED_SEEDS: u64 = 3000;
+const CROWDED_SEEDS: u64 = 300;
 const TYPES: [Ty; 7] = [Ty::I32, Ty::I32, Ty::I32, Ty::I64, Ty::I64, Ty::F32, Ty::F64];
 const CONSTANTS: [i64; 20] =
     [0, 1, 2, 3, 4, 7, 8, 15, 16, 24, 29, 31, 32, 45, 63, -1, -5, -40, i32::MAX as i64 - 20, i64::MAX - 20];

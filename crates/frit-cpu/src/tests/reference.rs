@@ -1,7 +1,7 @@
 //! Runs a kernel one statement at a time, and each statement one lane at a time. A stray access panics.
 
 use cranelift_entity::SecondaryMap;
-use frit_kernel::{Address, Atomic, Binary, Expr, Kernel, Mem, Reg, Space, Stmt, Var, eval};
+use frit_kernel::{Address, Atomic, Binary, Exchange, Expr, Kernel, Mem, Reg, Space, Stmt, Var, eval};
 
 use crate::{LANES, LaneSet};
 
@@ -65,6 +65,15 @@ impl Warp<'_> {
                 let (ty, value) = (self.kernel.regs[value], self.regs[value][lane]);
                 let cell = self.cell(address, 0, lane);
                 *cell = eval::binary(combiner(op), ty, *cell, value);
+            }
+            Stmt::Exchange { to, how, address, value } => {
+                let (old, value) = (*self.cell(address, 0, lane), self.regs[value][lane]);
+                *self.cell(address, 0, lane) = match how {
+                    Exchange::Combine(op) => eval::binary(combiner(op), self.kernel.regs[to], old, value),
+                    Exchange::IfEqual(expected) if self.regs[expected][lane] == old => value,
+                    Exchange::IfEqual(_) => old,
+                };
+                self.regs[to][lane] = old;
             }
             Stmt::Shuffle { to, value, lane: source, width } => {
                 let source = lane - lane % width as usize + self.regs[source][lane] as usize;

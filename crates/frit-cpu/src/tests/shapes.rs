@@ -1,6 +1,8 @@
 //! The shapes of kernel that the planner emits.
 
-use frit_kernel::{Address, Atomic, Binary, Builder, Cast, Cell, KernelId, Memory, Reg, Space, Stmt, Team, Ty, eval};
+use frit_kernel::{
+    Address, Atomic, Binary, Builder, Cast, Cell, Exchange, KernelId, Memory, Reg, Space, Stmt, Team, Ty, eval,
+};
 use frit_runtime::Device;
 use frit_types::Direction;
 
@@ -116,6 +118,24 @@ fn inactive_lanes_do_not_follow_wild_indices() {
     }
 }
 
+/// Lanes come in runs, whose cells are `step` apart, and the runs are `stride` apart.
+#[test]
+fn loads_in_runs_and_strides() {
+    for (&cell, run) in Cell::ALL.iter().flat_map(|cell| [1, 2, 3, 4, 8].map(|run| (cell, run))) {
+        let mut case = Case::new();
+        let (x, thread) = (case.buffer(cell, ramp(cell.ty(), 700)), case.b.thread());
+        let [own, before] = [Binary::URem, Binary::UDiv].map(|op| case.b.binary_imm(op, thread, run));
+        for (step, stride) in [-1, 0, 1, 2, 3].into_iter().flat_map(|step| [-9, 0, 1, 2, 5, 40].map(|s| (step, s))) {
+            let (out, b) = (case.output(cell, LANES), &mut case.b);
+            let (within, start) = (b.binary_imm(Binary::Mul, own, step), b.binary_imm(Binary::Mul, before, stride));
+            let index = b.binary(Binary::Add, start, within);
+            let value = b.load(Address { mem: x, index, offset: 101 }, 1)[0];
+            store(b, out, thread, value);
+        }
+        case.finish(LANES).check();
+    }
+}
+
 #[test]
 fn accesses_of_several_cells() {
     let mut case = Case::new();
@@ -200,6 +220,28 @@ fn atomics_lose_no_update() {
         for work in [0, u64::MAX] {
             ready.kernel.work = work;
             assert_eq!(code(&ready).contains("atomic_"), work > 0);
+            ready.check();
+        }
+    }
+}
+
+/// Lanes meet at a cell and blocks do not, so the outcome is the same on any number of threads.
+#[test]
+fn exchanges_give_what_the_cell_held() {
+    let ops = Atomic::ALL.iter().copied().map(Some).chain([None]);
+    for (op, ty) in ops.flat_map(|op| [(op, Ty::I32), (op, Ty::I64)]) {
+        let (mut case, count) = (Case::new(), 61);
+        let [x, cells, out] = [(); 3].map(|()| case.buffer(cell_of(ty), ramp(ty, count)));
+        for_instances(&mut case.b, count, |b, i| {
+            let (own, index) = (load(b, x, i), b.binary_imm(Binary::And, i, -4));
+            let value = b.binary_imm(Binary::Mul, own, -3);
+            let how = op.map_or(Exchange::IfEqual(own), Exchange::Combine);
+            let old = b.exchange(how, Address { mem: cells, index, offset: 0 }, value);
+            store(b, out, i, old);
+        });
+        let mut ready = case.finish(count);
+        for work in [0, u64::MAX] {
+            ready.kernel.work = work;
             ready.check();
         }
     }

@@ -1,9 +1,9 @@
 //! Allocates registers in one walk over the blocks.
 //!
 //! When a register is needed and none is free, the value whose next use is farthest away gives up its own. It is stored
-//! then, unless it was before, and later instructions read it from memory where they can. A block starts as its likeliest
-//! predecessor ends, and a loop starts with what it uses most (`entry`). Every other edge gets the moves that make it agree
-//! (`edges`). So a cold path saves and restores whatever it needs, and costs the hot one nothing.
+//! then, unless it was before, and later instructions read it from memory where they can. A block starts as its
+//! likeliest predecessor ends, and a loop starts with what it uses most (`entry`). Every other edge gets the moves that
+//! make it agree (`edges`). So a cold path saves and restores whatever it needs, and costs the hot one nothing.
 
 mod edges;
 mod entry;

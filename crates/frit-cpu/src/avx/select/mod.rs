@@ -165,6 +165,7 @@ impl<'a> Selector<'a> {
                 self.compare_floats(cond, self.ty(args[0]), operands[0], operands[1])
             }
             (_, Icmp | Fcmp) => self.truth(data, args),
+            (_, Select | Blendv) if let Some(extreme) = self.float_extreme(ty, args) => extreme,
             (_, Select) => self.select(ty, args[0], operands[1], operands[2]),
             (_, Splat | ScalarToVector) => self.splat(ty, args[0]),
             (_, Fma) => self.fma(ty, args),

@@ -105,16 +105,39 @@ impl Selector<'_> {
         if code.l { self.apply(code, [a]) } else { self.apply(code, [a, a]) }
     }
 
+    /// The 32-bit lanes of a constant.
+    fn lanes(&self, a: Virtual) -> Option<[u32; 8]> {
+        self.words(a).map(|words| array::from_fn(|lane| (words[lane / 2] >> (lane % 2 * 32)) as u32))
+    }
+
     fn not(&mut self, a: Virtual) -> Virtual {
         self.with_constant(VPXOR, I64, a, u64::MAX)
     }
 
     pub fn blend(&mut self, mask: Virtual, a: Virtual, b: Virtual) -> Virtual {
+        if let Some(lanes) = self.lanes(mask) {
+            return self
+                .apply(VPBLENDD.byte(lanes.iter().rev().fold(0, |bits, lane| bits << 1 | (lane >> 31) as u8)), [b, a]);
+        }
         match [a, b].map(|value| self.words(value) == Some([0; 4])) {
             [_, true] => self.apply(VPAND, [mask, a]),
             [true, _] => self.apply(VPANDN, [mask, b]),
             _ => self.apply(VBLENDVPS, [b, a, mask]),
         }
+    }
+
+    /// A choice between two floats by their own comparison, as a clamp is.
+    pub fn float_extreme(&mut self, ty: Type, args: &[Value]) -> Option<Virtual> {
+        let InstructionData::FloatCompare { cond, args: [x, y], .. } = self.definition(args[0])? else { return None };
+        let [a, b] = [args[1], args[2]].map(|value| self.virtuals[value]);
+        let (compared, float) = ([self.virtuals[x], self.virtuals[y]], self.ty(x));
+        let cond = if compared == [a, b] { cond } else { (compared == [b, a]).then(|| cond.swap_args())? };
+        let code = match cond {
+            FloatCC::LessThan => VMIN,
+            FloatCC::GreaterThan => VMAX,
+            _ => return None,
+        };
+        (float.as_int() == ty.as_int()).then(|| self.apply(code.of(float), [a, b]))
     }
 
     pub fn fma(&mut self, ty: Type, args: &[Value]) -> Virtual {
@@ -245,8 +268,7 @@ impl Selector<'_> {
 
     /// The general permutation is slow, and takes a register for its indices. Most patterns have a quicker one.
     fn permute(&mut self, a: Virtual, indices: Virtual) -> Virtual {
-        if let Some(words) = self.words(indices) {
-            let from: [u8; 8] = array::from_fn(|lane| (words[lane / 2] >> (lane % 2 * 32)) as u8 % 8);
+        if let Some(from) = self.lanes(indices).map(|lanes| lanes.map(|lane| lane as u8 % 8)) {
             if from == [0, 1, 2, 3, 4, 5, 6, 7] {
                 return a;
             }
