@@ -168,8 +168,8 @@ def test_work_taken_out_of_a_loop_needs_no_more_memory_for_more_steps(build):
         compiled = jax.jit(function).lower(*(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    # The chunks are all alike if they divide the steps, and otherwise a shorter one follows them.
-    assert max(scratch(steps) for steps in (5120, 51200, 100_003)) <= 1.1 * scratch(512)
+    # A chunk may be up to half as long as it could be, so that it divides the steps.
+    assert max(scratch(steps) for steps in (5120, 51200, 100_003)) <= 2 * scratch(512)
 
 
 def test_a_loop_in_a_branch():

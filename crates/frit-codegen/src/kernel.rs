@@ -12,7 +12,7 @@ use crate::graph::{Graph, is_view};
 use crate::lower::{self, Lessons, Lowered, Param};
 use crate::plan::Group;
 use crate::plan::cost::{self, Estimate, Layout};
-use crate::remarks;
+use crate::{remarks, workers};
 
 /// Further layouts are lowered until they have defined this many registers, and only if their estimate is within this
 /// factor of the best so far.
@@ -47,28 +47,39 @@ impl Draft {
 }
 
 pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Result<Made> {
-    let (mut best, mut effort): (Option<(f64, &Layout, Draft)>, usize) = (None, 0);
-    for (layout, estimate) in &group.layouts {
-        if best
-            .as_ref()
-            .is_some_and(|best| effort > EFFORT || estimate.time > PROMISING * best.0.max(group.estimate().time))
-        {
-            continue;
-        }
-        // Fewer threads for a program only multiply its code.
-        if group.has_programs() && estimate.code > 1.5 * group.estimate().code {
-            continue;
-        }
+    let attempt = |(layout, estimate): &(Layout, Estimate)| -> Result<(f64, Draft)> {
         let draft = with_layout(graph, group, layout, estimate, target)?;
-        effort += draft.kernel.regs.len();
-        let mut time = estimate.time;
-        if group.layouts.len() > 1 {
-            let Draft { kernel, counters, .. } = draft.clone().prefetched(layout, target, Distance::OneTrip);
-            time = finish::judge(&kernel, &counters, estimate, target)
-                * layout.handicap(&group.axes, group.has_programs().then_some(estimate.code));
-            time += cost::price(estimate.code, target);
-            tracing::trace!("{layout:?}: estimated {:.1} us, judged {:.1} us", estimate.time / 1e3, time / 1e3);
+        if group.layouts.len() == 1 {
+            return Ok((estimate.time, draft));
         }
+        let Draft { kernel, counters, .. } = draft.clone().prefetched(layout, target, Distance::OneTrip);
+        let handicap = layout.handicap(&group.axes, group.has_programs().then_some(estimate.code));
+        let time = finish::judge(&kernel, &counters, estimate, target) * handicap + cost::price(estimate.code, target);
+        tracing::trace!("{layout:?}: estimated {:.1} us, judged {:.1} us", estimate.time / 1e3, time / 1e3);
+        Ok((time, draft))
+    };
+    // Fewer threads for a program only multiply its code.
+    let is_sane =
+        |(_, estimate): &&(Layout, Estimate)| !group.has_programs() || estimate.code <= 1.5 * group.estimate().code;
+    let candidates: Vec<_> = group.layouts.iter().filter(is_sane).collect();
+    let is_promising = |estimate: &Estimate, best: f64| estimate.time <= PROMISING * best.max(group.estimate().time);
+
+    // The first few are likely to be wanted whatever the others turn out to be, so they are lowered side by side.
+    let mut code = 0.0;
+    let is_likely = |(_, estimate): &&&(Layout, Estimate)| {
+        code += estimate.code;
+        code <= EFFORT as f64 / 2.0 && is_promising(estimate, 0.0)
+    };
+    let likely = candidates.iter().take_while(is_likely).count();
+    let mut ready = workers::map(&candidates[..likely], likely, |candidate| attempt(candidate)).into_iter();
+    let (mut best, mut effort): (Option<(f64, &Layout, Draft)>, usize) = (None, 0);
+    for candidate @ (layout, estimate) in candidates {
+        let made = ready.next();
+        if best.as_ref().is_some_and(|best| effort > EFFORT || !is_promising(estimate, best.0)) {
+            continue;
+        }
+        let (time, draft) = made.unwrap_or_else(|| attempt(candidate))?;
+        effort += draft.kernel.regs.len();
         if best.as_ref().is_none_or(|best| time < best.0) {
             best = Some((time, layout, draft));
         }

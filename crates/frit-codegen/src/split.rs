@@ -207,9 +207,9 @@ fn scatter_cut(graph: &Graph, op: &Op, indexing: &Indexing) -> Option<Cut> {
 fn scan_cut(shape: &[usize], dim: usize) -> Option<Cut> {
     let rows = shape.iter().product::<usize>() / shape[dim];
     if shape[dim + 1..].iter().product::<usize>() >= THREAD_LENGTH {
-        // Neighbouring threads take neighbouring columns.
-        let pieces = (THREAD_PIECES / rows).min(shape[dim] / THREAD_LENGTH);
-        return (pieces >= 8 && shape[dim] >= SCAN_LENGTH).then(|| cut(0, shape[dim], pieces));
+        // Neighbouring threads take neighbouring columns, and each keeps its piece in registers.
+        let is_narrow = rows < THREAD_PIECES / 2 && shape[dim] >= 8 * THREAD_LENGTH && rows * shape[dim] >= MIN_WORK;
+        return is_narrow.then(|| cut(0, shape[dim], shape[dim] / THREAD_LENGTH));
     }
     (shape[dim] >= 8 * SCAN_LENGTH && rows < 2 * BLOCK_PIECES).then(|| cut(0, shape[dim], shape[dim] / SCAN_LENGTH))
 }

@@ -239,7 +239,10 @@ impl<'p> Reader<'p> for Finder<'p> {
 impl<'p> Finder<'p> {
     fn visit(&mut self, op: &'p Op) {
         let stored = op.results.iter().any(|value| self.stored.contains(value));
-        if is_view(&op.kind) && !matches!(&op.kind, OpKind::Constant(literal) if literal.splat().is_none()) {
+        // Nothing looks through a view that ends a split: to the rest of the program it is the op that was split.
+        let is_own = || self.graph.definition(op.results[0]).is_some_and(|own| std::ptr::eq(own, op));
+        if is_view(&op.kind) && is_own() && !matches!(&op.kind, OpKind::Constant(literal) if literal.splat().is_none())
+        {
             self.inline(op);
             if stored {
                 self.root(op);

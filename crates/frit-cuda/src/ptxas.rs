@@ -21,6 +21,10 @@ const BYTES_PER_PROCESS: usize = 4 << 10;
 const PATIENCE: Duration = Duration::from_secs(45);
 const BYTES_PER_SECOND: usize = 4 << 10;
 
+/// A seventh of the assembler's time goes to faults on its fresh heap, unless the C library gives it huge pages.
+const TUNABLES: (&str, &str) =
+    ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432:glibc.malloc.mmap_threshold=33554432");
+
 /// A CUDA release.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Release {
@@ -153,6 +157,9 @@ impl Ptxas {
         let (source, image) = (folder.path().join("kernels.ptx"), folder.path().join("kernels.cubin"));
         fs::write(&source, text)?;
         let mut command = Command::new(&self.path);
+        if env::var_os(TUNABLES.0).is_none() {
+            command.env(TUNABLES.0, TUNABLES.1);
+        }
         // Code that only one architecture can run says so, and the assembler must be told the same.
         let specific = format!("{gpu}a");
         let gpu = if text.contains(&format!(".target {specific}")) { &specific } else { gpu };

@@ -12,8 +12,10 @@ use crate::plan::labels::Labels;
 
 /// A thread picks among this many of its own registers by comparisons, rather than through local memory.
 const MAX_CHOICES: usize = 8;
-/// The largest array in a thread's local memory, which a device reserves for every thread that it can hold.
+/// The largest array in a thread's local memory.
 const MAX_LOCAL_BYTES: usize = 2048;
+/// A GPU reserves local memory for every thread that it can hold, and its driver starts with this much.
+const RESERVED_LOCAL_BYTES: usize = 1024;
 
 /// An instance's part of an array in memory.
 #[derive(Clone, PartialEq)]
@@ -111,7 +113,8 @@ impl Lowering<'_, '_> {
             Memory { space: Space::Global { param: self.out.params.len() - 1, writable: true }, cell, cells }
         };
         let (mut strides, mut lane) = (strides(shape), self.lane);
-        let (memory, base) = if self.threads == 1 && count * cell.bytes() <= MAX_LOCAL_BYTES {
+        let most_local = if self.target.is_simd() { MAX_LOCAL_BYTES } else { RESERVED_LOCAL_BYTES };
+        let (memory, base) = if self.threads == 1 && count * cell.bytes() <= most_local {
             (Memory { space: Space::Local, cell, cells: count }, Index::ZERO)
         } else if self.threads == 1 && fits && self.target.is_simd() {
             // A CPU's thread takes one block after another, so this memory stays in its cache.

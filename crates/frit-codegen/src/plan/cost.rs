@@ -289,6 +289,12 @@ impl Model<'_> {
                     code += entry.copies * each.min(500.0);
                     waiting += entry.runs * (rounds * costs.shuffle + barrier(lanes));
                 }
+                Item::Scan { rows, length } => {
+                    // Its work has been counted as if all the group could share it.
+                    let rows = layout.count(rows);
+                    let shared = layout.slots(rows * length);
+                    instructions += entry.runs * length.div_ceil(warp).saturating_sub(shared) as f64;
+                }
                 Item::Exchange(extent) => {
                     let count = layout.count(extent);
                     waiting += if count <= REPLICATED { 0.0 } else { entry.runs * barrier(count) };

@@ -49,6 +49,11 @@ pub enum Item {
         steps: Extent,
         by_rows: bool,
     },
+    /// A prefix scan, in which at most a warp works on a row.
+    Scan {
+        rows: Extent,
+        length: usize,
+    },
     /// A stored value that is read by other threads than hold it.
     Exchange(Extent),
     /// A value that stays in the kernel. One that is `carried` lives as long as its loop.
@@ -274,8 +279,10 @@ impl Counter<'_> {
         }
         let kept = self.extent(labels, &stage.space, |dim| dim < stage.kept);
         let steps = self.extent(labels, &stage.space, |dim| dim >= stage.kept);
-        if let OpKind::Scan { .. } = stage.op.kind {
+        if let OpKind::Scan { dim, .. } = stage.op.kind {
             self.add(Item::Work(kept), runs, 6.0);
+            let (rows, length) = (self.extent(labels, &stage.space, |other| other != dim), stage.space[dim]);
+            self.add(Item::Scan { rows, length }, runs, stage.cost() + 10.0);
         } else if steps.local > 1 || steps.axes != 0 {
             let runs_along =
                 |dims: std::ops::Range<usize>| stage.reads.iter().any(|read| read.strides[dims.clone()].contains(&1));
