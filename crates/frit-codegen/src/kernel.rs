@@ -18,6 +18,9 @@ use crate::{remarks, workers};
 /// factor of the best so far.
 const EFFORT: usize = 40_000;
 const PROMISING: f64 = 3.0;
+/// A brief loop has little to gain: beyond the first few, a layout is tried for each of so many nanoseconds that it runs.
+const LEAST_LAYOUTS: usize = 4;
+const TIME_PER_LAYOUT: f64 = 10_000.0;
 
 pub struct Made {
     pub kernel: Kernel,
@@ -58,10 +61,11 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
         tracing::trace!("{layout:?}: estimated {:.1} us, judged {:.1} us", estimate.time / 1e3, time / 1e3);
         Ok((time, draft))
     };
-    // Fewer threads for a program only multiply its code.
+    let most = LEAST_LAYOUTS + (group.estimate().time / TIME_PER_LAYOUT) as usize;
+// Fewer threads for a program only multiply its code.
     let is_sane =
         |(_, estimate): &&(Layout, Estimate)| !group.has_programs() || estimate.code <= 1.5 * group.estimate().code;
-    let candidates: Vec<_> = group.layouts.iter().filter(is_sane).collect();
+    let candidates: Vec<_> = group.layouts.iter().filter(is_sane).take(most).collect();
     let is_promising = |estimate: &Estimate, best: f64| estimate.time <= PROMISING * best.max(group.estimate().time);
 
     // The first few are likely to be wanted whatever the others turn out to be, so they are lowered side by side.

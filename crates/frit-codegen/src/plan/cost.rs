@@ -113,14 +113,7 @@ pub struct Estimate {
 /// What run time is worth giving up to have no such kernel to compile. Kernels are compiled side by side, so the largest
 /// counts most. Only loops grow past the limit, and they have no smaller form to be pushed to.
 pub fn price(code: f64, target: &Target) -> f64 {
-    target.costs.launch * (code.min(super::MAX_CODE) / knob("_PRICE", CODE_PER_LAUNCH)).powi(2)
-}
-
-pub fn knob(name: &'static str, default: f64) -> f64 {
-    static KNOBS: std::sync::LazyLock<Vec<(String, f64)>> = std::sync::LazyLock::new(|| {
-        std::env::vars().filter(|v| v.0.starts_with('_')).filter_map(|(k, v)| Some((k, v.parse().ok()?))).collect()
-    });
-    KNOBS.iter().find(|k| k.0 == name).map_or(default, |k| k.1)
+    target.costs.launch * (code.min(super::MAX_CODE) / CODE_PER_LAUNCH).powi(2)
 }
 
 /// The threads of the processor that has most, and the time that it takes to bring in the others, if that pays.
