@@ -62,7 +62,7 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
         Ok((time, draft))
     };
     let most = LEAST_LAYOUTS + (group.estimate().time / TIME_PER_LAYOUT) as usize;
-// Fewer threads for a program only multiply its code.
+    // Fewer threads for a program only multiply its code.
     let is_sane =
         |(_, estimate): &&(Layout, Estimate)| !group.has_programs() || estimate.code <= 1.5 * group.estimate().code;
     let candidates: Vec<_> = group.layouts.iter().filter(is_sane).take(most).collect();

@@ -208,7 +208,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         }
         let (origin, shape) = self.part(result);
         let spread = self.spread(&shape);
-        if spread.slots() > if stack { MIN_STACK } else { spread.max_slots() } {
+        if spread.slots() > if stack { MIN_STACK } else { self.max_slots(&spread) } {
             return Carrier::Memory(None);
         }
         let batches = self.all_batches(&spread);

@@ -32,7 +32,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::product::Shapes;
 use self::reduce::Partial;
 use self::sharing::Dealt;
-use self::spread::Spread;
 use self::storage::{Home, Stored};
 use self::tiles::Tiles;
 use crate::finish::{self, Counters};
@@ -304,7 +303,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let value = stage.op.results[0];
         let (origin, shape) = self.part(value);
         let spread = self.spread(&shape);
-        let unrolled = unrolls(&spread, stage.cost());
+        let unrolled = self.unrolls(&spread, stage.cost());
         self.create(value, unrolled.then_some(&spread));
         self.for_batches(&spread, unrolled, stage.cost(), &mut |this, batches| {
             let regs = this.at_points(batches, &origin, |this, at| this.compute(stage.op, at));
@@ -337,13 +336,6 @@ impl<'a, 'p> Lowering<'a, 'p> {
     fn index_sized(&mut self, reg: Reg) -> Reg {
         self.b.cast(Cast::Signed, self.index_ty(), reg)
     }
-}
-
-/// Whether a thread's points of a stage stand side by side in the code, with their results in registers.
-fn unrolls(spread: &Spread, cost: f64) -> bool {
-    // Fragments have no cheap way through memory.
-    let limit = if spread.across > 0 { 4.0 * MAX_UNROLLED } else { MAX_UNROLLED };
-    spread.slots() <= spread.max_slots() && (spread.slots() <= 4 || spread.slots() as f64 * cost <= limit)
 }
 
 /// How many steps of this cost one trip of a loop should take, to have several loads in flight.

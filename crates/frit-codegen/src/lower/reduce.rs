@@ -54,7 +54,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let (first_step, sizes) = self.part_of(&stage.space[stage.kept..], labels);
         let (results, steps) = self.share_lanes(stage, &shape, &sizes);
         let in_fragments = self.reduced_fragments(stage, &shape, &sizes).is_some();
-        let unrolled = results.slots() <= MAX_SLOTS;
+        let unrolled = results.slots() <= self.max_slots(&results);
         let warp = self.target.warp as usize;
         let dealt = self.dealing_lanes(op, &results, &steps);
         let last = if dealt > 1 { Spread::along(&shape, 0..shape.len(), dealt, 1, 1) } else { results.clone() };
@@ -64,7 +64,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
             steps.clone()
         };
         op.results.iter().for_each(|&value| self.create(value, unrolled.then_some(&last)));
-        self.for_batches(&results, unrolled, 4.0 * stage.cost(), &mut |this, batches| {
+        let visit = &mut |this: &mut Self, batches: &[Batch]| {
             let points = this.at_points(batches, &origin, |_, at| Coords::from(at));
             let rounds = if this.target.is_simd() { points.len().div_ceil(VECTOR_TOTALS) } else { 1 };
             let together = points.chunks(points.len().div_ceil(rounds).max(1));
@@ -79,7 +79,12 @@ impl<'a, 'p> Lowering<'a, 'p> {
             let partial =
                 Partial { stage, results: last.clone(), steps: rest.clone(), totals: totals.collect(), batches };
             if rest.span() > warp { this.pending.push(partial) } else { this.deliver(&partial) }
-        });
+        };
+        if !unrolled && self.target.is_simd() && matches!(op.kind, OpKind::Dot(_)) {
+            self.for_blocks(&results, visit);
+        } else {
+            self.for_batches(&results, unrolled, 4.0 * stage.cost(), visit);
+        }
     }
 
     /// Combines runs of `lanes` lanes that all hold a part of every total, and leaves each total with one lane of the

@@ -9,7 +9,7 @@ use frit_types::{ArrayType, DType, Direction};
 
 use super::spread::{Batch, Spread};
 use super::storage::Home;
-use super::{Lowering, Param, unrolls};
+use super::{Lowering, Param};
 use crate::access::{self, atomic_for};
 use crate::index::{Coords, Index};
 use crate::stage::Stage;
@@ -77,7 +77,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
 
     pub(super) fn load_reference(&mut self, stage: &Stage, place: &Place) {
         let (op, spread) = (stage.op, self.spread(&stage.space));
-        let unrolled = unrolls(&spread, 4.0 * stage.cost());
+        let unrolled = self.unrolls(&spread, 4.0 * stage.cost());
         self.create(op.results[0], unrolled.then_some(&spread));
         self.for_elements((stage, place), (&spread, unrolled), true, &mut |this, home, batches, elements| {
             let mut regs = vec![];
@@ -92,7 +92,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
 
     pub(super) fn store_reference(&mut self, stage: &Stage, place: &Place) {
         let spread = self.spread(&stage.space);
-        let unrolled = unrolls(&spread, stage.cost() + 2.0);
+        let unrolled = self.unrolls(&spread, stage.cost() + 2.0);
         self.for_elements((stage, place), (&spread, unrolled), false, &mut |this, home, _, elements| {
             let cells: Vec<_> = elements
                 .iter()
@@ -113,7 +113,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let fence = change.combiner().is_none().then(|| Stmt::Barrier(self.team()));
         fence.iter().for_each(|fence| self.b.push(fence.clone()));
         self.create(op.results[1], None);
-        let unrolled = unrolls(&spread, stage.cost() + 20.0);
+        let unrolled = self.unrolls(&spread, stage.cost() + 20.0);
         self.for_elements((stage, place), (&spread, unrolled), false, &mut |this, home, batches, elements| {
             let zero = element::constant(&mut this.b, dtype, 0);
             let change_one = |Element { point, cell, active }: &Element| {

@@ -5,8 +5,8 @@
 
 use frit_kernel::Reg;
 
+use super::Lowering;
 use super::spread::{Batch, Spread};
-use super::{Lowering, unrolls};
 use crate::index::{Coords, Index};
 use crate::stage::Stage;
 
@@ -24,7 +24,7 @@ impl Lowering<'_, '_> {
 
         // The result stays in registers if the rows are not dealt, and if its units are in their usual order.
         let whole = Spread { shape: shape.clone(), dims: dim..dim + 1, ..along.clone() };
-        let unrolled = rows.lanes == 1 && (!reverse || lanes == 1) && unrolls(&whole, stage.cost() + 8.0);
+        let unrolled = rows.lanes == 1 && (!reverse || lanes == 1) && self.unrolls(&whole, stage.cost() + 8.0);
         op.results.iter().for_each(|&value| self.create(value, unrolled.then_some(&whole)));
         let holders = Spread { lanes: lanes * rows.lanes, ..along.clone() };
         let mut held = rustc_hash::FxHashMap::default();

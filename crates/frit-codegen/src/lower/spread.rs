@@ -5,10 +5,13 @@ use std::ops::Range;
 use frit_kernel::Reg;
 use frit_types::Dims;
 
-use super::{Lowering, copies};
+use super::{Lowering, MAX_UNROLLED, copies};
 use crate::index::{Coords, Index};
-use crate::plan::cost::{MAX_SLOTS, REPLICATED};
+use crate::plan::cost::{MAX_SLOTS, REPLICATED, VECTOR_TOTALS};
 use crate::tiling::MAX_SUMS;
+
+/// A CPU would keep more vectors than this on its stack, and a loop over an array is as fast in less code.
+const VECTOR_SLOTS: usize = 16;
 
 /// A run of dimensions is flattened, cut into *units* of `run` elements, and dealt round `lanes` lanes in *steps*. A
 /// thread holds all of the other dimensions. Its lane here is `lane / stride % lanes`, so where `lanes` is less than
@@ -99,11 +102,6 @@ impl Spread {
         self.batches() * self.run
     }
 
-    /// The most elements that a thread may hold in registers.
-    pub fn max_slots(&self) -> usize {
-        if self.across > 0 { MAX_SUMS } else { MAX_SLOTS }
-    }
-
     /// The size of the aligned runs of threads that each hold a whole copy.
     pub fn span(&self) -> usize {
         if self.lanes == 1 { 1 } else { self.lanes * self.stride * self.across.max(1) }
@@ -131,6 +129,22 @@ impl Lowering<'_, '_> {
             Some(dim) => Spread::along(shape, dim..dim + 1, spread.lanes, stride, self.run),
             None => spread,
         }
+    }
+
+    /// The most elements of a value that a thread may hold in registers.
+    pub(super) fn max_slots(&self, spread: &Spread) -> usize {
+        match spread.across {
+            0 if self.target.is_simd() && spread.lanes > 1 => VECTOR_SLOTS,
+            0 => MAX_SLOTS,
+            _ => MAX_SUMS,
+        }
+    }
+
+    /// Whether a thread's points of a stage stand side by side in the code, with their results in registers.
+    pub(super) fn unrolls(&self, spread: &Spread, cost: f64) -> bool {
+        // Fragments have no cheap way through memory.
+        let limit = if spread.across > 0 { 4.0 * MAX_UNROLLED } else { MAX_UNROLLED };
+        spread.slots() <= self.max_slots(spread) && (spread.slots() <= 4 || spread.slots() as f64 * cost <= limit)
     }
 
     /// The digit of `lane` that has this stride and base.
@@ -201,6 +215,24 @@ impl Lowering<'_, '_> {
             let first = this.indices.scale(trip, together);
             let batches: Vec<Batch> = (0..together).map(|k| this.batch(spread, first.plus(k as i64))).collect();
             visit(this, &batches);
+        });
+    }
+
+    /// Visits a matrix in blocks of a few rows and vectors, so that a product uses each of its loads several times. It goes
+    /// down the rows first, which keeps their part of the right factor in the nearest cache.
+    pub(super) fn for_blocks(&mut self, spread: &Spread, visit: &mut dyn FnMut(&mut Self, &[Batch])) {
+        let [rows, steps, inner] = spread.radices();
+        let dividing = |count: usize, most: usize| (1..=most).rfind(|&n| count.is_multiple_of(n)).unwrap_or(1);
+        let length = steps * inner;
+        let across = dividing(length, if rows > 1 { 4 } else { 8 });
+        let down = dividing(rows, VECTOR_TOTALS / across);
+        self.counted(length / across, |this, column| {
+            this.counted(rows / down, |this, row| {
+                let first = this.indices.dot(&[row, column], &[down * length, across]);
+                let units = (0..down).flat_map(|i| (0..across).map(move |j| (i * length + j) as i64));
+                let batches: Vec<Batch> = units.map(|unit| this.batch(spread, first.plus(unit))).collect();
+                visit(this, &batches);
+            });
         });
     }
 

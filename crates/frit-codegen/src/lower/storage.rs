@@ -231,7 +231,7 @@ impl Lowering<'_, '_> {
         element: &mut dyn FnMut(&mut Self, &[Index]) -> Reg,
     ) {
         let (spread, always) = (self.spread(shape), self.b.pred(true));
-        self.for_batches(&spread, super::unrolls(&spread, 1.0), 1.0, &mut |this, batches| {
+        self.for_batches(&spread, self.unrolls(&spread, 1.0), 1.0, &mut |this, batches| {
             let regs = this.at_points(batches, origin, &mut *element);
             this.store_batches(home, always, &spread, batches, &regs);
         });

@@ -8,9 +8,9 @@ use frit_kernel::{Reg, Stmt};
 use frit_types::Dims;
 use smallvec::smallvec;
 
+use super::Lowering;
 use super::spread::Batch;
 use super::storage::Home;
-use super::{Lowering, unrolls};
 use crate::access::{self, Update, Window};
 use crate::index::{Coords, Index};
 use crate::plan::cost::MAX_SLOTS;
@@ -50,7 +50,7 @@ impl<'p> Lowering<'_, 'p> {
         if !in_memory
             && spread.slots() <= MAX_SLOTS
             && windows <= MAX_TESTED
-            && unrolls(&spread, windows as f64 * (stage.cost() + 2.0))
+            && self.unrolls(&spread, windows as f64 * (stage.cost() + 2.0))
         {
             op.results.iter().for_each(|&value| self.create(value, Some(&spread)));
             let batches = self.all_batches(&spread);
@@ -136,7 +136,7 @@ impl<'p> Lowering<'_, 'p> {
         let serial: Dims = update.serial().iter().map(|&dim| std::mem::replace(&mut shape[dim], 1)).collect();
         let spread = self.spread(&shape);
         let holder = self.is_first_holder(&spread, homes[0].lane);
-        let unrolled = unrolls(&spread, 4.0 * stage.cost());
+        let unrolled = self.unrolls(&spread, 4.0 * stage.cost());
         self.fold(serial.iter().product(), 1, vec![], &mut |this, step, _| {
             let mut first = first.clone();
             let steps = this.indices.unflatten(step, &serial);

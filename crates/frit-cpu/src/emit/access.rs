@@ -8,7 +8,7 @@ use std::array;
 
 use cranelift_codegen::ir::types::{I32, I64};
 use cranelift_codegen::ir::{Block, InstBuilder, MemFlagsData, StackSlot, Type, Value};
-use frit_kernel::{Address, Atomic, Exchange, Reg, Space, Ty};
+use frit_kernel::{Address, Atomic, Binary, Exchange, Reg, Space, Ty};
 use frit_types::Direction;
 
 use super::cells::{ACCESS, Location, Locations};
@@ -132,6 +132,16 @@ impl Emitter<'_> {
         let memory = self.kernel.mems[address.mem];
         let is_contended = self.is_threaded && matches!(memory.space, Space::Global { .. });
         let vectors = self.vectors(value);
+        // Lanes that are known to be apart, in memory that no other thread has, add as one vector.
+        let is_apart = |pattern: &Pattern| pattern.certain && pattern.steps.is_sorted_by(|a, b| a < b);
+        let is_plain = op == Atomic::Add && !is_contended && self.mask.bits.is_none();
+        if let Some(pattern) = self.index_pattern(address).filter(|pattern| is_plain && is_apart(pattern)) {
+            let locations = self.regular(address, pattern, self.mask.possible);
+            let old = self.clif.read_lanes(memory.cell, &locations);
+            let sums =
+                self.clif.zip(&old, &vectors, |clif, a, b| clif.binary(Binary::Add, memory.cell.ty(), a, b, None));
+            return self.clif.write_lanes(memory.cell, &locations, &sums);
+        }
         self.stage(self.staged_values, &vectors);
         self.each_active_lane(address, false, |this, location, lane| {
             let value = this.staged_lane(this.staged_values, scalar_type(memory.cell.ty()), lane);

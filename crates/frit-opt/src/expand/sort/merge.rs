@@ -16,14 +16,14 @@ use super::order::Order;
 use super::{ending_in, index_type};
 use crate::builder::Builder;
 
-/// The most bytes in a chunk, and its least and greatest length.
+/// The most bytes in a chunk, and its least and greatest length. Its steps are unrolled, so a small tile has short ones.
 const CHUNK_BYTES: usize = 128;
 const CHUNK_LENGTHS: [usize; 2] = [4, 16];
 
 /// `arrays` start with the keys.
 pub(super) fn sort(b: &mut Builder, arrays: &[Value], order: &Order, threads: usize) -> Values {
     let bytes: usize = arrays.iter().map(|&array| b.dtype(array).bytes()).sum();
-    let chunk = 1 << (CHUNK_BYTES / bytes).clamp(CHUNK_LENGTHS[0], CHUNK_LENGTHS[1]).ilog2();
+    let chunk = 1 << (CHUNK_BYTES / bytes).clamp(CHUNK_LENGTHS[0], CHUNK_LENGTHS[1]).min(threads).ilog2();
     let (merger, shape) = (Merger { order, chunk, tile: chunk * threads }, b.shape(arrays[0]));
     let (dim, length) = (shape.len() - 1, shape[shape.len() - 1]);
     if length > merger.tile {
