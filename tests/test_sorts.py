@@ -39,6 +39,28 @@ def test_runs_that_do_not_interleave(fill):
     np.testing.assert_array_equal(jnp.argsort(x), np.argsort(x, kind="stable"))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        ("float32", (524_300,)),
+        ("bfloat16", (2, 140_001)),
+        ("int8", (70_000,)),
+        ("uint16", (131_072,)),
+        ("bool", (40_000,)),
+    ],
+)
+def test_long_rows_of_one_key(dtype, shape):
+    x = awkward_floats(*shape) if "float" in dtype else np.random.default_rng(0).integers(-(1 << 15), 1 << 15, shape)
+    x = (x % 2 if dtype == "bool" else x).astype(jnp.dtype(dtype))
+    np.testing.assert_array_equal(jnp.argsort(x), np.argsort(x.astype(np.float32), kind="stable"))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int16"])
+def test_all_of_a_long_row_from_the_greatest(dtype):
+    x = np.random.default_rng(0).integers(-999, 999, 140_000).astype(dtype)
+    np.testing.assert_array_equal(lax.top_k(x, x.size)[1], np.argsort(-x, kind="stable"))
+
+
 def test_several_keys_and_several_other_arrays():
     rng = np.random.default_rng(0)
     major, minor = rng.integers(0, 9, 9001).astype(np.int8), awkward_floats(9001, dtype=np.float16)

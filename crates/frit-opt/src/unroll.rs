@@ -46,7 +46,8 @@ fn choose(program: &Program, region: &Region, scalars: &Scalars, chosen: &mut Fx
                 chosen.insert(op.results[0], trips);
                 trips as usize * inside
             }
-            _ if is_tiled(program, op) => MAX_OPS,
+            // A grid is a kernel, which each copy would compile again.
+            _ if is_tiled(program, op) || matches!(op.kind, OpKind::Grid { .. }) => MAX_OPS,
             _ => 1 + inside,
         };
     }

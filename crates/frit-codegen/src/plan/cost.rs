@@ -6,8 +6,7 @@
 use frit_kernel::{Scope, Target};
 use frit_types::Dims;
 
-use super::labels::AXES;
-use super::tally::{Access, Extent, Flow, Item, Product, Tally};
+use super::tally::{Extent, Flow, Item, Product, Tally};
 use crate::tiling::{MAX_SUMS, Sizes, Tiling};
 
 /// The most elements of one value that a thread holds in registers.
@@ -22,8 +21,6 @@ const PROLOGUE: f64 = 16.0;
 const CODE_PER_LAUNCH: f64 = 700.0;
 /// Up to this much code, the assembler takes little longer than it takes to start.
 const SMALL_CODE: f64 = 500.0;
-/// An array of fewer elements stays in a CPU's cache however it is walked.
-const CACHED: usize = 1 << 16;
 /// Tiles are not grown past this much code.
 const TILED_CODE: f64 = 1500.0;
 
@@ -76,7 +73,7 @@ impl Layout {
         1.0 + 0.01 * f64::from(threads.ilog2()) + code + if self.group > 1 { 0.2 } else { 0.0 }
     }
 
-    fn count(&self, extent: Extent) -> usize {
+    pub(super) fn count(&self, extent: Extent) -> usize {
         let tiles = self.tile.iter().enumerate().filter(|(axis, _)| extent.axes & 1 << axis != 0);
         tiles.fold(extent.local, |count, (_, &tile)| count.saturating_mul(tile))
     }
@@ -87,7 +84,7 @@ impl Layout {
     }
 
     /// How many of `count` elements each thread takes.
-    fn slots(&self, count: usize) -> usize {
+    pub(super) fn slots(&self, count: usize) -> usize {
         if count <= REPLICATED { count } else { count.div_ceil(self.group) }
     }
 }
@@ -364,66 +361,5 @@ impl Model<'_> {
         let time = costs.launch + price(code, target) + blend(bounds) * handicap;
         let memory = bounds[2].max(threads_each * scattered / costs.lane_rate);
         Estimate { time, memory, code, work: (instances * group) as f64 * instructions, registers }
-    }
-
-    /// The memory instructions that each thread issues, and the cache lines that a warp touches with each.
-    fn requests(&self, access: &Access, axes: &[usize], layout: &Layout) -> (f64, f64) {
-        let (kept, distinct) = (layout.count(access.kept), layout.count(access.distinct));
-        let points = layout.slots(kept.saturating_mul(access.steps));
-        let elements = match layout.group {
-            1 if self.target.is_simd() && access.steps > 8 && kept > VECTOR_TOTALS => distinct.max(points / 4),
-            1 if kept <= MAX_SLOTS => distinct,
-            1 => points,
-            _ => layout.slots(distinct).max(points / 2),
-        };
-        let tiled = (0..axes.len().min(AXES)).filter(|&axis| layout.tile[axis] > 1).map(|axis| access.strides[axis]);
-        // A vector's lanes run along the last dimension of an elementwise stage, whatever that is to each of its arrays.
-        let has_no_choice = self.target.is_simd() && layout.group > 1 && access.steps == 1 && access.kept.local == 1;
-        let last = (0..axes.len().min(AXES)).rfind(|&axis| layout.tile[axis] > 1 && access.kept.axes & 1 << axis != 0);
-        let nearest = match last.filter(|&axis| has_no_choice && layout.tile[axis] >= layout.group) {
-            Some(axis) => access.strides[axis].into(),
-            None => tiled.chain([access.local_stride]).filter(|&stride| stride > 0).min().map_or(0, usize::from),
-        };
-        let wide = !self.target.is_simd() && nearest == 1 && distinct.is_multiple_of(4 * layout.group);
-        let is_narrow = access.bytes < 4 && !self.target.is_simd();
-        let run = if !wide {
-            1
-        } else if is_narrow && distinct.is_multiple_of(8 * layout.group) {
-            8
-        } else {
-            4
-        };
-
-        // The lanes of a warp run first over a group, then over the axes from the last.
-        let warp = self.target.warp as usize;
-        let line = if is_narrow { 2 * warp } else { warp };
-        let split =
-            (0..axes.len()).rev().map(|a| (axes[a] / layout.tile[a], usize::from(access.strides[a]) * layout.tile[a]));
-        let (mut lanes, mut rows, mut span) = (warp, 1, run);
-        // A group's lanes are neighbours only as far as its tile is wide.
-        let narrow = (0..axes.len().min(AXES))
-            .filter(|&axis| access.strides[axis] == 1 && (2..axes[axis]).contains(&layout.tile[axis]));
-        let beside = narrow
-            .map(|axis| layout.tile[axis].div_ceil(run))
-            .min()
-            .filter(|_| !self.target.is_simd())
-            .unwrap_or(layout.group)
-            .min(layout.group);
-        let own = [(beside, nearest * run), (layout.group / beside, line)];
-        for (count, stride) in own.into_iter().chain(split) {
-            let taken = count.min(lanes);
-            lanes = lanes.div_ceil(taken);
-            if stride < line { span += (taken - 1) * stride } else { rows *= taken }
-        }
-        let whole = rows == 1 && (span == 1 || span == line);
-        // Vectors that walk down the columns of a large array use half of each cache line, and nothing fetches it ahead.
-        let is_far = nearest >= 64 && elements >= 32 && distinct.saturating_mul(layout.instances(axes)) >= CACHED;
-        let lines = match self.target.is_simd() {
-            true if !whole && is_far => 3 * line,
-            true if !whole => line,
-            true if is_far && span > 1 => 4,
-            _ => rows * span.div_ceil(line),
-        };
-        ((elements / run).max(1) as f64, lines as f64)
     }
 }

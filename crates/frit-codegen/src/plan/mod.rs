@@ -8,6 +8,7 @@ pub mod cost;
 mod group;
 pub mod labels;
 mod products;
+mod requests;
 mod tally;
 
 use frit_ir::{Literal, Op, OpKind, Region, Value};
@@ -56,9 +57,9 @@ pub struct Plan<'p> {
 
 impl<'p> Plan<'p> {
     /// Its kernels, at any depth. The condition of a counted loop is never run.
-    pub fn groups(&self, graph: &Graph) -> Vec<&Group<'p>> {
-        let inside = |node| match node {
-            &Node::Kernel(ref group) => vec![&**group],
+    pub fn groups<'a>(&'a self, graph: &Graph) -> Vec<&'a Group<'p>> {
+        let inside = |node: &'a Node<'p>| match node {
+            Node::Kernel(group) => vec![&**group],
             Node::Host { op, regions, .. } => {
                 let is_counted = op.kind == OpKind::While && graph.counter(op).is_some();
                 regions[usize::from(is_counted)..].iter().flat_map(|plan| plan.groups(graph)).collect()

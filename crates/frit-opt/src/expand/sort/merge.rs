@@ -8,12 +8,12 @@
 //!
 //! Indices are unsigned, and every gather clamps them. So a chunk past the end of its row needs no care: it holds anything.
 
-use frit_ir::{OpKind, Place, Value, Values};
-use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction};
-use smallvec::smallvec;
+use frit_ir::{Value, Values};
+use frit_types::{ArrayType, BinaryOp, DType, Direction};
 
 use super::order::Order;
-use super::{ending_in, index_type};
+use super::tiles::{Tile, Tiles};
+use super::{as_matrices, ending_in, pick, spread};
 use crate::builder::Builder;
 
 /// The most bytes in a chunk, and its least and greatest length. Its steps are unrolled, so a small tile has short ones.
@@ -27,9 +27,7 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], order: &Order, threads: us
     let (merger, shape) = (Merger { order, chunk, tile: chunk * threads }, b.shape(arrays[0]));
     let (dim, length) = (shape.len() - 1, shape[shape.len() - 1]);
     if length > merger.tile {
-        let rows = [shape[..dim].iter().product(), length];
-        let arrays: Values = arrays.iter().map(|&array| b.reshape(array, &rows)).collect();
-        return merger.sort_long(b, &arrays).into_iter().map(|array| b.reshape(array, &shape)).collect();
+        return as_matrices(b, arrays, |b, arrays| merger.sort_long(b, arrays));
     }
     let padded = ending_in(&shape, &[length.next_multiple_of(chunk)]);
     let arrays: Values = arrays.iter().map(|&array| b.pad_after(array, &padded)).collect();
@@ -176,17 +174,11 @@ impl Merger<'_> {
 
     /// Sorts the rows of matrices.
     fn sort_long(&self, b: &mut Builder, arrays: &[Value]) -> Values {
-        let [rows, length] = b.shape(arrays[0])[..] else { unreachable!("the arrays are matrices") };
-        let (tiles, wide) = (length.div_ceil(self.tile), index_type(rows * length));
-        let unsigned = if wide == DType::I32 { DType::U32 } else { DType::U64 };
-        let sorted = self.for_tiles(b, arrays, |b, [row, _, first], count| {
-            let load = |&array: &Value| {
-                let ty = ArrayType::new(b.dtype(array), &[self.tile]);
-                let (all, fill) = (b.splat(ty.with_dtype(DType::Bool), 1), b.splat(ty.clone(), 0));
-                b.op(OpKind::Load(in_row()), &[array, all, fill, row, first], ty)
-            };
-            let tile: Values = arrays.iter().map(load).collect();
-            self.sort_tile(b, &tile, count)
+        let cut = Tiles::of(b, arrays[0], self.tile);
+        let (rows, length, tiles, unsigned) = (cut.rows, cut.length, cut.count(), cut.unsigned());
+        let sorted = cut.make(b, arrays, |b, tile| {
+            let elements = cut.load(b, arrays, tile);
+            self.sort_tile(b, &elements, tile.count)
         });
         b.repeat(tiles.next_power_of_two().ilog2() as usize, &sorted, |b, level, sorted| {
             let (numbers, run) = (b.iota(unsigned, &[rows, tiles], 1), doubled(b, self.tile, level, unsigned));
@@ -195,7 +187,7 @@ impl Merger<'_> {
             let runs = Runs::around(b, places, run, whole);
             let rests = self.search(b, &sorted[..self.order.keys.len()], runs, length.next_power_of_two() / 2);
             let flat = reshaped(b, sorted, &[rows * length]);
-            self.for_tiles(b, sorted, |b, [row, tile, first], count| {
+            cut.make(b, sorted, |b, Tile { row, number: tile, first, count }| {
                 let [next] = b.formula([tile], |[tile]| [tile + 1]);
                 let [rest, next_rest] = [tile, next].map(|tile| {
                     let element = b.dynamic_slice(rests, &[row, tile], &[1, 1]);
@@ -229,57 +221,10 @@ impl Merger<'_> {
         let merged = self.merge(b, &pieces, runs, self.tile / 2);
         reshaped(b, &merged, &[self.tile])
     }
-
-    /// Matrices like the given ones, made a tile at a time. A program has its row, the tile's number in it, the tile's first
-    /// place, and the count of its elements.
-    fn for_tiles(
-        &self,
-        b: &mut Builder,
-        like: &[Value],
-        make: impl FnOnce(&mut Builder, [Value; 3], Value) -> Values,
-    ) -> Values {
-        let types = b.types(like);
-        let [rows, length] = types[0].shape[..] else { unreachable!("the arrays are matrices") };
-        let tiles = length.div_ceil(self.tile);
-        let program = b.region(&[&[ArrayType::scalar(DType::I32)], &types[..]].concat(), |b, params| {
-            let number = b.convert(params[0], index_type(rows * length));
-            let [row, tile, first, count] = b.formula([number], |[number]| {
-                let tile = number.binary(BinaryOp::Remainder, tiles as i64);
-                let first = tile * self.tile as i64;
-                let count = match length % self.tile {
-                    0 => first.like(self.tile as i64),
-                    _ => (first.like(length as i64) - first).min(self.tile as i64),
-                };
-                [number / tiles as i64, tile, first, count.to(DType::U32)]
-            });
-            let (made, all) =
-                (make(b, [row, tile, first], count), b.splat(ArrayType::new(DType::Bool, &[self.tile]), 1));
-            let store = |(&array, tile): (&Value, Value)| {
-                b.op(OpKind::Store(in_row()), &[array, all, tile, row, first], b.ty(array).clone())
-            };
-            params[1..].iter().zip(made).map(store).collect()
-        });
-        let blank: Values = types.iter().map(|ty| b.splat(ty.clone(), 0)).collect();
-        let kind = OpKind::Grid { programs: rows * tiles, fresh: (0..types.len()).collect::<Dims>() };
-        b.emit(kind, &blank, vec![program], &types)
-    }
-}
-
-/// Consecutive elements of a matrix's row, which may run past its end.
-fn in_row() -> Box<Place> {
-    Box::new(Place { along: smallvec![0, 0], steps: smallvec![0, 1], overhang: smallvec![1] })
 }
 
 fn doubled(b: &mut Builder, length: usize, times: Value, dtype: DType) -> Value {
     b.formula([times], |[times]| [times.to(dtype).like(length as i64) << times.to(dtype)])[0]
-}
-
-fn spread(b: &mut Builder, scalar: Value, like: Value) -> Value {
-    b.broadcast(scalar, &[], &b.shape(like))
-}
-
-fn pick(b: &mut Builder, arrays: &[Value], places: Value) -> Values {
-    arrays.iter().map(|&array| b.take_along(array, b.ty(array).rank() - 1, places)).collect()
 }
 
 fn reshaped(b: &mut Builder, arrays: &[Value], shape: &[usize]) -> Values {

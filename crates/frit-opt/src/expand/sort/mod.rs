@@ -1,7 +1,7 @@
 //! Stable sorts along one dimension, for any comparator.
 //!
-//! A small sort is a [`network`], a large one [merges](merge), and one of which only the beginning is used first
-//! [selects](select) the few elements that may end up there.
+//! A small sort is a [`network`] and a large one [merges](merge), or on a GPU goes by [`radix`] if it has one plain key and
+//! long rows. One of which only the beginning is used first [selects](select) the few elements that may end up there.
 //!
 //! Only the *keys*, the arrays that the comparator reads, are moved, along with one more: the only other array, or else each
 //! element's original *position*, by which the others are gathered at the end.
@@ -9,7 +9,9 @@
 mod merge;
 mod network;
 mod order;
+mod radix;
 mod select;
+mod tiles;
 
 use frit_ir::{OpKind, Program, Value, Values};
 use frit_types::{DType, Dims};
@@ -59,7 +61,12 @@ impl Sorter {
             false => moved.extend(others),
         }
         let sorted = match merges {
-            true => along_last(b, &moved, dim, |b, moved| merge::sort(b, moved, order, self.threads)),
+            true => along_last(b, &moved, dim, |b, moved| match order.ranking(b) {
+                Some(ranking) if self.threads >= radix::THREADS && radix::pays(shape[dim], b.dtype(moved[0])) => {
+                    as_matrices(b, moved, |b, moved| radix::sort(b, moved, ranking))
+                }
+                _ => merge::sort(b, moved, order, self.threads),
+            }),
             false => network::sort(b, &moved, dim, order),
         };
         let last = sorted[sorted.len() - 1];
@@ -103,6 +110,22 @@ fn along_last(
     swap.swap(dim, last);
     let turned: Values = arrays.iter().map(|&array| b.transpose(array, &swap)).collect();
     with(b, &turned).into_iter().map(|array| b.transpose(array, &swap)).collect()
+}
+
+/// Does something to arrays while all their dimensions but the last are one.
+fn as_matrices(b: &mut Builder, arrays: &[Value], with: impl FnOnce(&mut Builder, &[Value]) -> Values) -> Values {
+    let shape = b.shape(arrays[0]);
+    let (rows, length) = shape.split_at(shape.len() - 1);
+    let matrices: Values = arrays.iter().map(|&array| b.reshape(array, &[rows.iter().product(), length[0]])).collect();
+    with(b, &matrices).into_iter().map(|matrix| b.reshape(matrix, &shape)).collect()
+}
+
+fn spread(b: &mut Builder, scalar: Value, like: Value) -> Value {
+    b.broadcast(scalar, &[], &b.shape(like))
+}
+
+fn pick(b: &mut Builder, arrays: &[Value], places: Value) -> Values {
+    arrays.iter().map(|&array| b.take_along(array, b.ty(array).rank() - 1, places)).collect()
 }
 
 /// A shape with its last dimension replaced by others.

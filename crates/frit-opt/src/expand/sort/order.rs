@@ -1,7 +1,7 @@
 //! A sort's comparator, applied to whole arrays.
 
 use frit_ir::{OpKind, Region, Value, Values};
-use frit_types::Direction;
+use frit_types::{BinaryOp, Class, DType, Direction, UnaryOp};
 use smallvec::smallvec;
 
 use crate::builder::Builder;
@@ -13,6 +13,35 @@ pub(in crate::expand) struct Order<'a> {
     pub keys: Vec<usize>,
     /// The pair of parameters that each key goes to.
     pairs: Vec<usize>,
+}
+
+/// An order of one key that unsigned integers can stand for.
+#[derive(Clone, Copy)]
+pub(in crate::expand) struct Ranking {
+    is_descending: bool,
+    /// Whether the two zeros tie, and all NaNs tie after everything else. Otherwise floats have their total order.
+    is_nan_last: bool,
+}
+
+impl Ranking {
+    /// Integers that rise as the keys come later. No more of their low bits differ than the keys have.
+    pub fn ranks(self, b: &mut Builder, keys: Value) -> Value {
+        let dtype = b.dtype(keys);
+        let (wide, sign) = (if dtype.bits() == 64 { DType::U64 } else { DType::U32 }, 1i64 << (dtype.bits() - 1));
+        let all = sign.wrapping_sub(1) | sign;
+        b.formula([keys], |[key]| {
+            let rank = match dtype.class() {
+                Class::Float => {
+                    let bits = key.bitcast(if dtype.bits() == 16 { DType::U16 } else { wide }).to(wide);
+                    let rank = bits.ge(sign).select(bits ^ all, bits ^ sign);
+                    if self.is_nan_last { rank.unless(key.eq(0.0), sign).unless(key.is_nan(), all) } else { rank }
+                }
+                Class::Signed => (key.to(wide) ^ sign) & all,
+                _ => key.to(wide),
+            };
+            [if self.is_descending { rank ^ all } else { rank }]
+        })[0]
+    }
 }
 
 impl<'a> Order<'a> {
@@ -64,10 +93,33 @@ impl<'a> Order<'a> {
 
     /// Whether it orders all bit patterns of a single array, so that stability cannot be observed.
     pub fn ties_are_identical(&self, b: &Builder) -> bool {
-        let Some(test) = b.node(self.comparator.results[0]) else { return false };
-        let OpKind::Compare { direction: Direction::Lt | Direction::Gt, total } = test.kind else { return false };
-        let (x, y) = (self.comparator.params[0], self.comparator.params[1]);
-        let orders: [Values; 2] = [smallvec![x, y], smallvec![y, x]];
-        orders.contains(&test.operands) && (total || !b.dtype(x).is_float())
+        self.ranking(b).is_some_and(|ranking| !ranking.is_nan_last)
+    }
+
+    pub fn ranking(&self, b: &Builder) -> Option<Ranking> {
+        let (&[pair], result) = (&self.pairs[..], self.comparator.results[0]) else { return None };
+        let (x, y) = (self.comparator.params[2 * pair], self.comparator.params[2 * pair + 1]);
+        let is = |value: Value, kind: OpKind, operands: &[Value]| {
+            b.node(value).is_some_and(|node| node.kind == kind && node.operands[..] == *operands)
+        };
+        let compares =
+            |value, direction, total, operands: [Value; 2]| is(value, OpKind::Compare { direction, total }, &operands);
+        let is_float = b.dtype(x).is_float();
+        [(false, x, y), (true, y, x)].into_iter().find_map(|(is_descending, low, high)| {
+            if compares(result, Direction::Lt, is_float, [low, high])
+                || compares(result, Direction::Gt, is_float, [high, low])
+            {
+                return Some(Ranking { is_descending, is_nan_last: false });
+            }
+            // `!(low >= high) & (low == low)`, which is what JAX's comparator folds to.
+            let both = b.node(result).filter(|node| node.kind == OpKind::Binary(BinaryOp::And))?;
+            let is_below = |&value: &Value| {
+                let negation = b.node(value).filter(|node| node.kind == OpKind::Unary(UnaryOp::Not));
+                negation.is_some_and(|node| compares(node.operands[0], Direction::Ge, false, [low, high]))
+            };
+            let is_number = |&value: &Value| compares(value, Direction::Eq, false, [low, low]);
+            let fits = both.operands.iter().any(is_below) && both.operands.iter().any(is_number);
+            fits.then_some(Ranking { is_descending, is_nan_last: true })
+        })
     }
 }

@@ -1,0 +1,200 @@
+//! Two-pass forms of reductions, products, scatters and prefix scans with too few results to fill a device.
+//!
+//! The cuts depend on shapes alone, never on the device's size, so a sum has the same order on every run.
+//!
+//! A reduction over the rows of an array is *stitched* if the program also reduces or scans such an array along its rows.
+//! Its first pass then takes so few rows at a time that it can share their kernel, and the array is gone through once.
+//!
+//! Here too a large product is padded, if no tile would divide its rows or columns.
+
+mod order;
+mod write;
+
+use frit_ir::{Indexing, Op, OpKind, Program};
+use frit_kernel::Atomic;
+
+use rustc_hash::FxHashSet;
+
+pub use self::order::expanded;
+use self::write::Writer;
+use crate::access::{self, Update};
+use crate::graph::{Graph, Splits, simple_combiner};
+use crate::tiling::Sizes;
+
+/// About how many independent pieces a large device needs, if a thread takes each, and if a block does.
+const THREAD_PIECES: usize = 1 << 17;
+const BLOCK_PIECES: usize = 1 << 9;
+/// The least length of such pieces.
+const THREAD_LENGTH: usize = 32;
+const BLOCK_LENGTH: usize = 4096;
+/// The most pieces that the second pass combines for one result.
+const MAX_PIECES: usize = 1024;
+/// Less work than this takes about as long as the extra launch.
+const MIN_WORK: usize = 1 << 16;
+/// The side of a typical tile of a product, and about how many such tiles a large device needs.
+const TILE: usize = 128;
+const TILES: usize = 256;
+
+/// The fewest elements worth stitching, the lengths of their rows, and the most that one piece has.
+const MIN_STITCHED: usize = 1 << 19;
+const STITCHED_ROWS: std::ops::RangeInclusive<usize> = 32..=4096;
+const STITCHED_PIECE: usize = 1 << 13;
+
+/// The most bytes in a table that a scatter's pieces each have a copy of.
+const MAX_TABLE: usize = 32 << 10;
+
+/// The length of the pieces of a prefix scan.
+const SCAN_LENGTH: usize = 1024;
+
+/// A dimension cut into `pieces` of `length`, padded if they do not divide it.
+#[derive(Clone, Copy)]
+struct Cut {
+    /// Among the op's reduced dimensions.
+    which: usize,
+    pieces: usize,
+    length: usize,
+}
+
+pub fn find(program: &mut Program, has_tiles: bool, is_deterministic: bool) -> Splits {
+    let mut splits = Splits::default();
+    let (mut cuts, mut awkward, mut stitched, mut by_rows) = (vec![], vec![], vec![], FxHashSet::default());
+    let mut graph = Graph::new(program, &splits, Default::default());
+    graph.is_deterministic = is_deterministic;
+    program.body.walk(&mut |op| by_rows.extend(runs_along_rows(&graph, op)));
+    program.body.walk(&mut |op| {
+        if let Some(rows) = stitched_rows(&graph, op, &by_rows) {
+            return stitched.push((op.clone(), rows));
+        }
+        let sizes = Sizes::of(&graph, op).filter(|sizes| has_tiles && sizes.has_tiles());
+        match sizes.map_or_else(|| choose(&graph, op), |sizes| product_cut(&graph, op, sizes)) {
+            Some(cut) => cuts.push((op.clone(), cut)),
+            None if sizes.is_some_and(Sizes::is_large) => awkward.push(op.clone()),
+            None => {}
+        }
+    });
+    let mut replace = |op: &Op, write: &dyn Fn(&mut Writer)| {
+        let mut writer = Writer { types: &mut program.types, ops: vec![], loc: op.loc };
+        write(&mut writer);
+        if let Some(last) = writer.ops.last_mut() {
+            last.results = op.results.clone();
+            splits.ops.insert(op.results[0], writer.ops);
+        }
+    };
+    awkward.iter().for_each(|op| replace(op, &|writer| writer.pad_product(op)));
+    stitched.iter().for_each(|(op, rows)| replace(op, &|writer| writer.stitch(op, *rows)));
+    for (op, cut) in &cuts {
+        replace(op, &|writer| match &op.kind {
+            OpKind::Reduce { dims } => writer.reduce(op, dims, *cut),
+            OpKind::Dot(dims) => writer.dot(op, dims, *cut),
+            OpKind::Scatter { indexing, .. } => writer.scatter(op, indexing, *cut),
+            &OpKind::Scan { dim, reverse } => drop(writer.scan(op, op.operands[0], dim, reverse, *cut)),
+            _ => {}
+        });
+    }
+    let first_pass = |(op, _): &(Op, usize)| {
+        let first = splits.ops[&op.results[0]].iter().find(|op| !op.regions.is_empty())?;
+        Some((first.results[0], program.types[op.operands[0]].shape.clone()))
+    };
+    Splits { stitched: stitched.iter().filter_map(first_pass).collect(), ..splits }
+}
+
+/// The shape of the array, if an op reduces or scans only its last dimension.
+fn runs_along_rows<'p>(graph: &Graph<'p>, op: &Op) -> Option<&'p [usize]> {
+    let dims = match &op.kind {
+        OpKind::Reduce { dims } => &dims[..],
+        OpKind::Scan { dim, .. } => std::slice::from_ref(dim),
+        _ => return None,
+    };
+    Some(graph.shape(op.operands[0])).filter(|shape| dims == [shape.len().wrapping_sub(1)])
+}
+
+/// How many rows a piece takes, if a reduction is stitched. It is one if the rows themselves are reduced too.
+fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>) -> Option<usize> {
+    let OpKind::Reduce { dims } = &op.kind else { return None };
+    let shape @ [.., rows, length] = graph.shape(op.operands[0]) else { return None };
+    let is_large = graph.elements(op.operands[0]) >= MIN_STITCHED && STITCHED_ROWS.contains(length);
+    if !is_large || !by_rows.contains(shape) || !dims.contains(&(shape.len() - 2)) || choose(graph, op).is_none() {
+        return None;
+    }
+    let fits = |&count: &usize| rows.is_multiple_of(count) && count * length <= STITCHED_PIECE;
+    if dims.contains(&(shape.len() - 1)) { Some(1) } else { [32, 16, 8].into_iter().find(fits) }
+}
+
+fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
+    let (results, shape) = (graph.elements(*op.results.first()?), graph.shape(*op.operands.first()?));
+    match &op.kind {
+        OpKind::Reduce { dims } => reduction_cut(shape, dims),
+        OpKind::Dot(_) => {
+            let terms = access::reduced(graph, op);
+            cut_among(&terms, sum_pieces(results, terms.iter().product(), results <= 16)?)
+        }
+        OpKind::Scatter { indexing, .. } => scatter_cut(graph, op, indexing),
+        OpKind::Scan { dim, .. } => simple_combiner(&op.regions[0]).and_then(|_| scan_cut(shape, *dim)),
+        _ => None,
+    }
+}
+
+fn reduction_cut(shape: &[usize], dims: &[usize]) -> Option<Cut> {
+    let sizes =
+        |is_reduced: bool| (0..shape.len()).filter(move |dim| dims.contains(dim) == is_reduced).map(|dim| shape[dim]);
+    let by_rows = (0..shape.len()).rfind(|&dim| shape[dim] > 4).is_some_and(|dim| dims.contains(&dim));
+    let mut pieces = sum_pieces(sizes(false).product(), sizes(true).product(), by_rows)?;
+    // The first pass leaves alone the dimensions before the one that is cut, so they are pieces too.
+    for (which, size) in sizes(true).enumerate() {
+        if size >= pieces {
+            return Some(cut(which, size, pieces));
+        }
+        pieces = pieces.div_ceil(size);
+    }
+    None
+}
+
+fn sum_pieces(results: usize, length: usize, by_rows: bool) -> Option<usize> {
+    let (wanted, least) = if by_rows { (BLOCK_PIECES, BLOCK_LENGTH) } else { (THREAD_PIECES, THREAD_LENGTH) };
+    let pieces = (wanted / results.max(1)).min(length / least).min(MAX_PIECES);
+    (pieces >= 8 && results * length >= MIN_WORK && (by_rows || length >= 1024)).then_some(pieces)
+}
+
+fn product_cut(graph: &Graph, op: &Op, sizes: Sizes) -> Option<Cut> {
+    let tiles = sizes.batch * sizes.rows.div_ceil(TILE) * sizes.columns.div_ceil(TILE);
+    // A piece's sums are written and read again, which must be little beside reading its factors.
+    let least = (4 * sizes.rows.min(sizes.columns)).clamp(TILE, 8 * TILE);
+    let pieces = (TILES / tiles).min(sizes.terms / least);
+    cut_among(&access::reduced(graph, op), pieces).filter(|_| pieces >= 3)
+}
+
+fn cut_among(reduced: &[usize], pieces: usize) -> Option<Cut> {
+    let longest = (0..reduced.len()).max_by_key(|&which| reduced[which]).filter(|_| pieces > 0)?;
+    let which = reduced.iter().position(|&size| size >= pieces).unwrap_or(longest);
+    Some(cut(which, reduced[which], pieces))
+}
+
+/// Sums into a small table collide all the time, so each piece of the updates gets a table of its own.
+fn scatter_cut(graph: &Graph, op: &Op, indexing: &Indexing) -> Option<Cut> {
+    let update = Update::of(graph, op).filter(|update| update.atomic == Some(Atomic::Add))?;
+    let (table, data) = (&graph.types[op.results[0]], &graph.types[update.data[0]]);
+    let is_listed = !indexing.window_dims.contains(&0) && !indexing.index_batch.contains(&0);
+    let pieces = (data.elements() / (16 * table.elements()).max(BLOCK_LENGTH)).min(MAX_PIECES);
+    (is_listed && table.bytes() <= MAX_TABLE && pieces >= 16 && data.shape[0] >= pieces)
+        .then(|| cut(0, data.shape[0], pieces))
+}
+
+fn scan_cut(shape: &[usize], dim: usize) -> Option<Cut> {
+    let rows = shape.iter().product::<usize>() / shape[dim];
+    if shape[dim + 1..].iter().product::<usize>() >= THREAD_LENGTH {
+        // Neighbouring threads take neighbouring columns, and each keeps its piece in registers.
+        let is_narrow = rows < THREAD_PIECES / 2 && shape[dim] >= 8 * THREAD_LENGTH && rows * shape[dim] >= MIN_WORK;
+        return is_narrow.then(|| cut(0, shape[dim], shape[dim] / THREAD_LENGTH));
+    }
+    (shape[dim] >= 8 * SCAN_LENGTH && rows < 2 * BLOCK_PIECES).then(|| cut(0, shape[dim], shape[dim] / SCAN_LENGTH))
+}
+
+/// About `pieces` pieces; a number that divides `size`, if one is near.
+fn cut(which: usize, size: usize, pieces: usize) -> Cut {
+    let pieces = pieces.min(size);
+    let dividing = (pieces.div_ceil(2)..=2 * pieces)
+        .filter(|&n| size.is_multiple_of(n))
+        .min_by_key(|n| (size >= 64 * n && !size.is_multiple_of(8 * n), n.abs_diff(pieces)));
+    let length = dividing.map_or(size.div_ceil(pieces).next_multiple_of(8), |pieces| size / pieces);
+    Cut { which, pieces: size.div_ceil(length), length }
+}
