@@ -24,7 +24,7 @@ mod symbols;
 mod tiles;
 mod update;
 
-use frit_ir::{OpKind, Value};
+use frit_ir::{OpKind, Place, Value};
 use frit_kernel::{Builder, Cast, Kernel, Mem, Reg, Space, Target, Ty};
 use frit_types::{ArrayType, Direction, Error, Loc, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -163,6 +163,15 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let buffers = group.inputs.keys().chain(&group.outputs).chain(changed);
         let largest = buffers.max_by_key(|&&value| (graph.elements(value), graph.dtype(value).bytes()));
         let cell = largest.map_or(4, |&value| graph.dtype(value).bytes());
+        // Stores to places of their own are not wide, and join only if neighbouring lanes have neighbouring elements.
+        let is_own =
+            |index: Value| graph.elements(index) > 1 && graph.definition(index).is_none_or(|op| !is_view(&op.kind));
+        let scatters = |stage: &Stage| match stage.op.kind {
+            OpKind::Store(_) => stage.op.operands[Place::INDICES..].iter().any(|&index| is_own(index)),
+            _ => false,
+        };
+        let bodies = group.members.iter().flat_map(|member| &member.stage.bodies);
+        let is_scattering = bodies.flat_map(|body| &body.stages).any(scatters);
         Self {
             graph,
             group,
@@ -180,7 +189,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
             parities: vec![],
             threads: layout.group,
             block_threads: layout.block_threads(&group.axes, target),
-            run: (target.vector_bytes / cell).clamp(1, 8),
+            run: if is_scattering { 1 } else { (target.vector_bytes / cell).clamp(1, 8) },
             thread: Index::ZERO,
             lane: Index::ZERO,
             instance: Index::ZERO,

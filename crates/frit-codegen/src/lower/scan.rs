@@ -17,7 +17,15 @@ impl Lowering<'_, '_> {
         let mut across = shape.clone();
         let length = std::mem::replace(&mut across[dim], 1);
         let (count, inner) = (across.iter().product::<usize>(), shape[dim + 1..].iter().product::<usize>());
-        let lanes = if inner > 1 { self.threads / count.next_power_of_two() } else { self.threads };
+        // Where rows lie side by side, a few lanes for each would spend more on shuffles than they save.
+        let spare = self.threads / count.next_power_of_two();
+        let lanes = if inner == 1 {
+            self.threads
+        } else if spare > 4 {
+            spare
+        } else {
+            1
+        };
         let lanes = Spread::new(&[length], lanes.clamp(1, self.target.warp as usize), 1, 1).lanes;
         let along = Spread::along(&[length], 0..1, lanes, 1, if inner == 1 { self.run } else { 1 });
         let rows = Spread::new(&across, self.threads / lanes, lanes, 1);
