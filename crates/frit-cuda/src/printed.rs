@@ -117,6 +117,9 @@ pub fn resident_threads(target: &Target, registers: u32, block_threads: u32, sha
     // A processor has a slot for one block in every two warps, or on some cards a few less.
     let slots = capacity / (2 * target.warp);
     let by_threads = (threads_with_registers(target, registers).min(capacity) / block_threads).min(slots);
-    let by_shared = target.shared_bytes.checked_div(shared_bytes).unwrap_or(usize::MAX);
+    // Shared memory comes in lines, and from compute capability 8.0 the system takes 1 KiB more for each block.
+    let reserved = if target.matrix_units.is_some() { 1 << 10 } else { 0 };
+    let taken = shared_bytes.next_multiple_of(128) + reserved;
+    let by_shared = (target.shared_bytes + reserved).checked_div(taken).unwrap_or(usize::MAX);
     by_shared.min(by_threads as usize) as u32 * block_threads
 }

@@ -180,5 +180,6 @@ fn the_default_block_has_the_best_occupancy() {
     let arrays = (Array::zeros(&[3000]), Array::zeros(&[5000, 3000]));
     let occupancy = |kernel: Kernel<_>| kernel.compile(5000, &arrays).unwrap().occupancy().unwrap();
     let asked = [32, 64, 128].map(|threads| occupancy(Kernel::new(shuffle).with_block_size(threads)));
-    assert_eq!(occupancy(Kernel::new(shuffle)), asked.into_iter().fold(0.0, f64::max), "{asked:?}");
+    let (chosen, best) = (occupancy(Kernel::new(shuffle)), asked.into_iter().fold(0.0, f64::max));
+    assert!(chosen >= best && asked.iter().any(|&other| other < best), "{chosen} and {asked:?}");
 }

@@ -17,14 +17,15 @@ use crate::builder::Builder;
 
 /// The least block for which it is made.
 pub(super) const THREADS: usize = 256;
-const TILE: usize = 2048;
+/// A tile waits at many barriers, so it pays to keep it small enough for several to share a processor.
+const TILE: usize = 1024;
 const LINE: usize = u32::BITS as usize;
 /// The masks of a tile take a word for each line and each value of a digit.
 const MAX_DIGIT_BITS: u32 = 7;
 
 /// A digit costs a little more than a level of a merge, whose first levels are in shared memory.
 pub(super) fn pays(length: usize, key: DType) -> bool {
-    length <= 1 << 30 && (length / TILE).max(1).ilog2() >= key.bits().div_ceil(MAX_DIGIT_BITS) + 3
+    length <= 1 << 30 && (length / TILE).max(1).ilog2() >= key.bits().div_ceil(MAX_DIGIT_BITS) + 4
 }
 
 /// `arrays` start with the key.
