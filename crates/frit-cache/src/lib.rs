@@ -1,7 +1,7 @@
 //! A store of compiled code on disk, which any number of processes may use at once.
 //!
-//! Nothing here fails: what cannot be read is a miss, and what cannot be written is not kept. An entry is one file, which
-//! is written under another name and then renamed, so it needs no lock and no writer can leave half of one.
+//! Nothing here fails: what cannot be read is a miss, and what cannot be written is not kept. An entry is one file,
+//! which is written under another name and then renamed, so it needs no lock and no writer can leave half of one.
 //!
 //! | Bytes | Contents |
 //! |---|---|
@@ -53,7 +53,8 @@ pub struct Usage {
 }
 
 impl Cache {
-    /// Entries that another `build` wrote are never found, and are the first to go when the `limit` in bytes is reached.
+    /// Entries that another `build` wrote are never found, and are the first to go when the `limit` in bytes is
+    /// reached.
     pub fn new(folder: PathBuf, build: &str, limit: u64) -> Self {
         Self(Some(Arc::new(Store { folder, build: build.into(), limit })))
     }

@@ -11,7 +11,8 @@ pub type Types = PrimaryMap<Value, ArrayType>;
 pub struct Splits {
     /// For the first result of an op that is too long for one pass: the ops that replace it at host scope.
     pub ops: FxHashMap<Value, Vec<Op>>,
-    /// For the result of a first pass that belongs in the kernel of its rows, not that of the second: their array's shape.
+    /// For the result of a first pass that belongs in the kernel of its rows, not that of the second: their array's
+    /// shape.
     pub stitched: FxHashMap<Value, Dims>,
 }
 

@@ -224,7 +224,8 @@ impl Indices {
         self.terms(x.sum).iter().fold(0, |step, &(_, weight)| gcd(step, weight))
     }
 
-    /// `x` where that is in `0..size`, and elsewhere some other such index. Unlike a clamp, it keeps aligned runs together.
+    /// `x` where that is in `0..size`, and elsewhere some other such index. Unlike a clamp, it keeps aligned runs
+    /// together.
     pub fn somewhere(&mut self, x: Index, size: usize) -> Index {
         let (range, run) = (self.range(x), gcd(gcd(self.step(x), size as i64), 16));
         if 0 <= range.0 && range.1 < size as i64 {

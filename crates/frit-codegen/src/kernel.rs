@@ -18,7 +18,8 @@ use crate::{remarks, workers};
 /// factor of the best so far.
 const EFFORT: usize = 40_000;
 const PROMISING: f64 = 3.0;
-/// A brief loop has little to gain: beyond the first few, a layout is tried for each of so many nanoseconds that it runs.
+/// A brief loop has little to gain: beyond the first few, a layout is tried for each of so many nanoseconds that it
+/// runs.
 const LEAST_LAYOUTS: usize = 4;
 const TIME_PER_LAYOUT: f64 = 10_000.0;
 

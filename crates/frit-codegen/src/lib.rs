@@ -38,8 +38,8 @@ pub struct Options {
     pub block: Option<u32>,
     /// For each argument: whether the caller gives up its buffer. The list may be short.
     pub donated: Vec<bool>,
-    /// For the [stages](frit_kernel::Launch::stages) of kernels that proved too large: the most stages that each may now share a
-    /// kernel with, itself included. At zero, a loop stays on the host.
+    /// For the [stages](frit_kernel::Launch::stages) of kernels that proved too large: the most stages that each may
+    /// now share a kernel with, itself included. At zero, a loop stays on the host.
     pub limits: BTreeMap<u32, usize>,
 }
 

@@ -7,8 +7,8 @@ use smallvec::smallvec;
 
 use crate::graph::Types;
 
-/// Makes every condition a scalar, by a reduction over the whole mask. Returns the results of those reductions. A kernel
-/// may compute one over an instance's own part of the mask alone.
+/// Makes every condition a scalar, by a reduction over the whole mask. Returns the results of those reductions. A
+/// kernel may compute one over an instance's own part of the mask alone.
 pub fn reduce_conditions(program: &mut Program) -> FxHashSet<Value> {
     let mut tests = FxHashSet::default();
     visit(&mut program.body, &mut program.types, &mut tests);

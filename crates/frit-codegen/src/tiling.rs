@@ -1,9 +1,9 @@
 //! How a block multiplies matrices. The cost model and the lowering both ask here, so they cannot disagree.
 //!
-//! An instance's part of a product is covered in *passes*, each of which has as many sums as the block's registers hold.
-//! A pass goes through the terms in *chunks*: it stages a *tile* of each factor in shared memory, and the warps add the
-//! tiles' product to their sums. The warps form a rectangle, and hold the sums in [fragments](frit_kernel::Multiply)
-//! whether or not matrix units compute them.
+//! An instance's part of a product is covered in *passes*, each of which has as many sums as the block's registers
+//! hold. A pass goes through the terms in *chunks*: it stages a *tile* of each factor in shared memory, and the warps
+//! add the tiles' product to their sums. The warps form a rectangle, and hold the sums in
+//! [fragments](frit_kernel::Multiply) whether or not matrix units compute them.
 
 use frit_ir::{Op, OpKind, Precision};
 use frit_kernel::{Factor, Target};
@@ -107,8 +107,8 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// `None` where tiles would not pay. With `whole_rows`, each row stays with one warp if it can, which is what reductions
-    /// of rows and further products want.
+    /// `None` where tiles would not pay. With `whole_rows`, each row stays with one warp if it can, which is what
+    /// reductions of rows and further products want.
     pub fn of(sizes: Sizes, threads: usize, whole_rows: bool, target: &Target) -> Option<Self> {
         let warps = threads / target.warp as usize;
         let pays = sizes.has_tiles() && sizes.multiplications() >= (128 * sizes.batch * threads) as f64;

@@ -45,7 +45,8 @@ impl Dump {
         }
     }
 
-    /// A temporary folder that holds only the input. The program's constants may be private, so only this user can read it.
+    /// A temporary folder that holds only the input. The program's constants may be private, so only this user can read
+    /// it.
     pub fn reproducer(input: &Program) -> Result<PathBuf> {
         use std::os::unix::fs::PermissionsExt;
         let folder =

@@ -12,7 +12,8 @@ use crate::{Compiled, launches};
 pub struct Explanation {
     /// In the order of their first launches. A kernel that is launched from several places appears once.
     pub kernels: Vec<KernelSummary>,
-    /// The most kernels, library calls and copies that one call executes when no error callback fires; `None` if data decides.
+    /// The most kernels, library calls and copies that one call executes when no error callback fires; `None` if data
+    /// decides.
     pub launches: Option<u64>,
     /// Why each loop that is not at thread scope is not, and what libraries are called for.
     pub notes: Vec<String>,

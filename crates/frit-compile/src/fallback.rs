@@ -98,8 +98,8 @@ pub fn guarded<T>(culprit: Arguments<'_>, work: impl FnOnce() -> Result<T>) -> R
     }
 }
 
-/// Decides whether a compilation goes on `otherwise` after a fault in a stage. The first fault of each stage in a process
-/// leaves a reproducer.
+/// Decides whether a compilation goes on `otherwise` after a fault in a stage. The first fault of each stage in a
+/// process leaves a reproducer.
 pub fn excuse(job: &Job, fault: Error, stage: &'static str, otherwise: Option<&str>) -> Result<()> {
     static REPORTED: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     if job.settings.strict {

@@ -76,7 +76,8 @@ impl<'a> Choices<'a> {
 fn pays(offer: &Offer, problem: &Problem, in_loop: bool, target: &Target) -> bool {
     let sizes = match (offer, problem) {
         (Offer::Routines { least_order, order_per_member, .. }, Problem::Routine(sized)) => {
-            // Frit's kernels take no longer for more members until these fill the device, which iterative ones do sooner.
+            // Frit's kernels take no longer for more members until these fill the device, which iterative ones do
+            // sooner.
             let filling = target.processors as usize / if sized.routine.is_iterative() { 4 } else { 1 };
             let least = least_order[usize::from(in_loop)].max(order_per_member * sized.members().min(filling));
             return sized.order() >= least;

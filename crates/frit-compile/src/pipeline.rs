@@ -16,8 +16,8 @@ use crate::libraries::Choices;
 use crate::memory::Memory;
 use crate::{Settings, edits, fallback, optimise};
 
-/// Passes recurse through nested regions and long chains of ops, and the caller's stack may be small. Only the part that
-/// is used takes memory.
+/// Passes recurse through nested regions and long chains of ops, and the caller's stack may be small. Only the part
+/// that is used takes memory.
 const STACK_BYTES: usize = 256 << 20;
 /// A compilation says what it is doing after this long, and again whenever its time has doubled.
 const SILENCE: Duration = Duration::from_secs(15);

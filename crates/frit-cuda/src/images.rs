@@ -1,4 +1,5 @@
-//! Gets each kernel of a program into a module that the driver can load: from the user's edit, the cache or an assembler.
+//! Gets each kernel of a program into a module that the driver can load: from the user's edit, the cache or an
+//! assembler.
 //!
 //! `ptxas` takes long to start, so it assembles many kernels into one module. The cache has each module once, under a
 //! digest of its bytes, and for each kernel a record of which module holds it.

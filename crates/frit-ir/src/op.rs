@@ -113,15 +113,16 @@ pub enum OpKind {
 
     /// Operands: the initial carries. Regions, which both take the carries: the condition, the body.
     ///
-    /// The condition yields a scalar, or else one of its own parameters: an array of booleans, the *mask*. The loop then
-    /// runs while any element is true, and each element stands for an *instance*, which is *idle* once it is false.
-    /// That form promises that an idle instance stays idle, and that each carry which is used after the loop changes only
-    /// through selects and updates under the mask, never in an idle instance's part. So an instance that reads no
-    /// other's part may leave as soon as it is idle.
+    /// The condition yields a scalar, or else one of its own parameters: an array of booleans, the *mask*. The loop
+    /// then runs while any element is true, and each element stands for an *instance*, which is *idle* once it is
+    /// false. That form promises that an idle instance stays idle, and that each carry which is used after the loop
+    /// changes only through selects and updates under the mask, never in an idle instance's part. So an instance that
+    /// reads no other's part may leave as soon as it is idle.
     While,
     /// Operand: a scalar `i32`. Regions: the branches, without parameters. Out of range takes the last.
     Case,
-    /// Operands and results: arrays. Region: a *program*, from its number (a scalar `i32`) and the arrays to the arrays.
+    /// Operands and results: arrays. Region: a *program*, from its number (a scalar `i32`) and the arrays to the
+    /// arrays.
     ///
     /// It means that the programs run one after another, and promises that their order does not matter. Inside, each of
     /// the arrays is a *reference*: it is only loaded from, stored to and carried through loops and branches, and no
@@ -131,11 +132,12 @@ pub enum OpKind {
         /// The arrays whose first contents do not matter.
         fresh: Dims,
     },
-    /// Operands: array, mask, fill, then one index for each dimension of the array. The mask and the fill have the result's
-    /// shape, and so has each index that is not a scalar. An element that is masked off or outside the array is the fill.
+    /// Operands: array, mask, fill, then one index for each dimension of the array. The mask and the fill have the
+    /// result's shape, and so has each index that is not a scalar. An element that is masked off or outside the array
+    /// is the fill.
     Load(Box<Place>),
-    /// Operands: a reference, mask, data, then indices as for `Load`. Result: the reference's next version. An element that
-    /// is masked off or outside the array is skipped. Of two that meet, either may stay.
+    /// Operands: a reference, mask, data, then indices as for `Load`. Result: the reference's next version. An element
+    /// that is masked off or outside the array is skipped. Of two that meet, either may stay.
     Store(Box<Place>),
     /// A `Store` that changes each element indivisibly, and whose second result is what was there before, or else zero.
     /// `SwapIfEqual` takes what it expects as its last operand.
@@ -235,8 +237,8 @@ pub struct Indexing {
 pub struct Place {
     pub along: Dims,
     pub steps: SmallVec<[i64; 4]>,
-    /// The dimensions in which elements are meant to fall outside the array. Elsewhere that is a mistake in the program,
-    /// unless they are masked off, and a device may report it.
+    /// The dimensions in which elements are meant to fall outside the array. Elsewhere that is a mistake in the
+    /// program, unless they are masked off, and a device may report it.
     pub overhang: Dims,
 }
 

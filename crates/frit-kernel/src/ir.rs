@@ -94,10 +94,10 @@ named_enum! {
         Exp2Approx = "exp2_approx",
         RcpApprox = "rcp_approx",
         RsqrtApprox = "rsqrt_approx",
-/// An `F32` clamped to 0 and 1, where there are special functions. NaN gives 0.
-Saturate = "saturate",
-/// The nearest [`Factor::TF32`] to an `F32`, where there are matrix units. A tie may go either way.
-RoundTf32 = "round_tf32",
+        /// An `F32` clamped to 0 and 1, where there are special functions. NaN gives 0.
+        Saturate = "saturate",
+        /// The nearest [`Factor::TF32`] to an `F32`, where there are matrix units. A tie may go either way.
+        RoundTf32 = "round_tf32",
     }
 }
 
@@ -159,7 +159,8 @@ pub enum Expr {
     Fma(Reg, Reg, Reg),
     Select(Reg, Reg, Reg),
     Cast(Cast, Reg),
-    /// Two `F32`, each rounded to a factor of 16 bits, as the low and the high half of an `I32`. A NaN may lose its sign.
+    /// Two `F32`, each rounded to a factor of 16 bits, as the low and the high half of an `I32`. A NaN may lose its
+    /// sign.
     Pair(Factor, Reg, Reg),
     /// The variable's present value.
     Get(Var),
@@ -217,7 +218,8 @@ pub enum Exchange {
     IfEqual(Reg),
 }
 
-/// Consecutive cells on their way from read-only global memory to shared memory: 4, 8 or 16 bytes, aligned to that size.
+/// Consecutive cells on their way from read-only global memory to shared memory: 4, 8 or 16 bytes, aligned to that
+/// size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Transfer {
     pub to: Address,
@@ -249,7 +251,8 @@ pub enum Stmt {
     Store(Address, Regs),
     /// Combines a value into a cell of global or shared memory, indivisibly and in no particular order.
     Atomic(Atomic, Address, Reg),
-    /// Changes a cell of global memory indivisibly, and gives what it held. It acquires and releases for the whole device.
+    /// Changes a cell of global memory indivisibly, and gives what it held. It acquires and releases for the whole
+    /// device.
     Exchange {
         to: Reg,
         how: Exchange,
@@ -261,16 +264,16 @@ pub enum Stmt {
     /// Makes a *batch* of the thread's copies since the last one, and waits until at most this many are unfinished.
     Await(u32),
     /// Loads [fragments](crate::Multiply) from shared memory, a matrix of 8 lines of 16 bytes for each of 1, 2 or 4
-    /// registers. Lane `8 * i + j` has the address of line `j` of matrix `i`. A lane gets the word at its place in the line
-    /// of its row; if `transposed`, of the transposed matrix of 16-bit cells. The whole warp must reach it.
+    /// registers. Lane `8 * i + j` has the address of line `j` of matrix `i`. A lane gets the word at its place in the
+    /// line of its row; if `transposed`, of the transposed matrix of 16-bit cells. The whole warp must reach it.
     LoadMatrices {
         to: Regs,
         address: Address,
         transposed: bool,
     },
     Multiply(Box<Multiply>),
-    /// Does nothing, except on a device that looks for mistakes. There `inside` must hold, and the program is at fault if
-    /// it does not, or if the accesses to writable global memory that follow race. Both are blamed on the origin.
+    /// Does nothing, except on a device that looks for mistakes. There `inside` must hold, and the program is at fault
+    /// if it does not, or if the accesses to writable global memory that follow race. Both are blamed on the origin.
     Check {
         inside: Reg,
         origin: u32,
@@ -465,8 +468,9 @@ pub struct Kernel {
     pub regs: PrimaryMap<Reg, Ty>,
     pub vars: PrimaryMap<Var, Ty>,
     pub mems: PrimaryMap<Mem, Memory>,
-    /// For line tables. Registers are numbered as they are made, and each entry starts a run of them that come from one op
-    /// of the program. The ops are numbered within the kernel, so that equal kernels stay equal wherever they come from.
+    /// For line tables. Registers are numbered as they are made, and each entry starts a run of them that come from one
+    /// op of the program. The ops are numbered within the kernel, so that equal kernels stay equal wherever they come
+    /// from.
     pub origins: Vec<(Reg, u32)>,
     pub body: Vec<Stmt>,
 }

@@ -1,15 +1,17 @@
 //! The instructions of matrix units.
 //!
-//! A warp multiplies a matrix of 16 rows by one of 8 columns, and adds the product to its *sums*. Each matrix is held in
-//! *fragments*: registers of all 32 lanes. Call a lane's number divided by 4 its *row*, and the remainder its *place*. A
-//! *word* is one register's worth of a factor, which is two elements if they have 16 bits, the first in the low half.
+//! A warp multiplies a matrix of 16 rows by one of 8 columns, and adds the product to its *sums*. Each matrix is held
+//! in *fragments*: registers of all 32 lanes. Call a lane's number divided by 4 its *row*, and the remainder its
+//! *place*. A *word* is one register's worth of a factor, which is two elements if they have 16 bits, the first in the
+//! low half.
 //!
 //! - Sum `i` is at `row + 8 * (i / 2 % 2)`, in column `8 * (i / 4) + 2 * place + i % 2`.
 //! - Register `i` of the left factor is word `place + 4 * (i / 2)` of `row + 8 * (i % 2)`.
 //! - Register `i` of the right factor is word `place + 4 * i` of the column that has the number of the lane's row.
 //!
-//! Where the target has [warp groups](crate::MatrixUnits::group), their warps can instead act together, on a right factor of
-//! 16 bits that is a [`Tile`] of up to 256 columns. Each warp still has 16 rows of the left factor and of the sums.
+//! Where the target has [warp groups](crate::MatrixUnits::group), their warps can instead act together, on a right
+//! factor of 16 bits that is a [`Tile`] of up to 256 columns. Each warp still has 16 rows of the left factor and of the
+//! sums.
 
 use frit_types::named_enum;
 use serde::{Deserialize, Serialize};
@@ -54,9 +56,9 @@ impl Factor {
 
 /// One step's part of a matrix of 16-bit elements in shared memory.
 ///
-/// The matrix is cut into *panels*, each of which is a list of *lines* of `width` cells. The part starts at `address`. It
-/// has a line for each row of a left factor or column of a right one. If it is `transposed`, it has one for each term, in
-/// as many panels as it takes. Cells lie where [`Tile::swizzle`] moves them.
+/// The matrix is cut into *panels*, each of which is a list of *lines* of `width` cells. The part starts at `address`.
+/// It has a line for each row of a left factor or column of a right one. If it is `transposed`, it has one for each
+/// term, in as many panels as it takes. Cells lie where [`Tile::swizzle`] moves them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tile {
     /// The same in all lanes of a warp group, and in the first of 8 lines.

@@ -38,8 +38,8 @@ pub struct Target {
 pub struct MatrixUnits {
     /// The warps in a warp group, if there are such.
     pub group: Option<usize>,
-    /// Multiplications of 16-bit factors that one processor's warps do in a nanosecond, each on its own. TF32 is half as
-    /// fast, and warp groups are faster.
+    /// Multiplications of 16-bit factors that one processor's warps do in a nanosecond, each on its own. TF32 is half
+    /// as fast, and warp groups are faster.
     pub rate: f64,
     /// Whether they are faster than its other units for `f64`.
     pub doubles: bool,
@@ -53,7 +53,8 @@ pub enum Offer {
     Routines {
         library: Library,
         least_order: [usize; 2],
-        /// For a library that takes the members of a batch in turn: what each adds to the order from which it is faster.
+        /// For a library that takes the members of a batch in turn: what each adds to the order from which it is
+        /// faster.
         order_per_member: usize,
     },
     /// Matrix products and convolutions, by their [sizes](frit_types::ProductSizes).
@@ -149,8 +150,8 @@ impl Target {
         }
     }
 
-    /// A CPU whose threads each run one warp of `lanes` lanes at a time. Their number is nominal: a plan fixes the order
-    /// of sums, and results must have the same bits on any number of threads.
+    /// A CPU whose threads each run one warp of `lanes` lanes at a time. Their number is nominal: a plan fixes the
+    /// order of sums, and results must have the same bits on any number of threads.
     pub fn cpu(lanes: u32) -> Self {
         const THREADS: u32 = 8;
         Self {

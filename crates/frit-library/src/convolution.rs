@@ -1,7 +1,8 @@
 //! Convolutions and their gradients as blocked products.
 //!
-//! A *pixel* is a place of one image of the output, and its *patch* is the inputs that the filter's taps meet there. The
-//! matrix of all patches is never built. Each thread holds one *block* of it at a time: some pixels, some taps, one group.
+//! A *pixel* is a place of one image of the output, and its *patch* is the inputs that the filter's taps meet there.
+//! The matrix of all patches is never built. Each thread holds one *block* of it at a time: some pixels, some taps, one
+//! group.
 //!
 //! The input is `[images, space.., groups, inputs]`, the filter `[groups, outputs, space.., inputs]`, and the output
 //! `[images, space.., groups, outputs]`. As faer's matrices are column-major, a pixel is a column.

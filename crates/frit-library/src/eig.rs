@@ -57,8 +57,8 @@ pub(crate) fn eig<T: Number>(mut a: Mat<T>, wanted: [bool; 2], threads: Threads)
     Some(Eigen { values: values.iter().map(|value| value * scale).collect(), vectors })
 }
 
-/// Takes `a` to `d⁻¹ a d`, with powers of two in the diagonal `d` that give each row of the square about the norm of its
-/// column. Rounding errors are then small beside every eigenvalue of a badly scaled matrix. Returns `d`.
+/// Takes `a` to `d⁻¹ a d`, with powers of two in the diagonal `d` that give each row of the square about the norm of
+/// its column. Rounding errors are then small beside every eigenvalue of a badly scaled matrix. Returns `d`.
 fn balance<T: Number>(a: &mut Mat<T>, square: Range<usize>) -> Vec<f64> {
     let mut exponents = vec![0.0; a.nrows()];
     for _ in 0..MAX_ROUNDS {

@@ -1,9 +1,9 @@
 //! Linear algebra, convolutions and Fourier transforms in the host's memory.
 //!
-//! Each function here does what the LAPACK routine that it names does, to one column-major matrix, and writes the results as
-//! bytes. One that returns `false` has failed, and its results mean nothing. Products, triangular solves and the
-//! Hermitian and singular value problems are faer's. The rest is built on its products, because faer's forms differ from
-//! LAPACK's: it divides by a zero pivot, has other reflectors, and gives out no Schur form.
+//! Each function here does what the LAPACK routine that it names does, to one column-major matrix, and writes the
+//! results as bytes. One that returns `false` has failed, and its results mean nothing. Products, triangular solves and
+//! the Hermitian and singular value problems are faer's. The rest is built on its products, because faer's forms differ
+//! from LAPACK's: it divides by a zero pivot, has other reflectors, and gives out no Schur form.
 //!
 //! faer and rustfft are generic, and slow to compile. So nothing public here is generic over numbers, as few types as
 //! possible are instantiated, and the crate depends on no other part of Frit.

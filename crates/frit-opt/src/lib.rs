@@ -1,9 +1,9 @@
 //! Rewrites of array IR, between the importer and the planner.
 //!
 //! Nearly every pass copies the program through a [`Builder`], which simplifies each op as it is added, and replaces
-//! the few ops that the pass is about. Each pass from `simplify` to `contract` leaves the program *tidy*: folded, without
-//! repeated or dead ops, and with no carry that is dead, invariant or a copy of another. Constants stand in the outermost
-//! region.
+//! the few ops that the pass is about. Each pass from `simplify` to `contract` leaves the program *tidy*: folded,
+//! without repeated or dead ops, and with no carry that is dead, invariant or a copy of another. Constants stand in the
+//! outermost region.
 //!
 //! Every rewrite keeps NaN, infinities, signed zeros, wrap-around and clamping. None sees through a `Barrier`, and
 //! effects stay in their order.
@@ -44,7 +44,8 @@ pub struct Pass {
 
 /// What a pass may know of the device.
 pub struct Context<'a> {
-    /// Names the library for a problem, or leaves it to Frit's own kernels. It is told whether the problem is in a loop.
+    /// Names the library for a problem, or leaves it to Frit's own kernels. It is told whether the problem is in a
+    /// loop.
     pub choose_library: &'a dyn Fn(&Problem, bool) -> Option<Library>,
     /// Attention with fewer scores than this is faster if it stores them.
     pub least_scores: usize,

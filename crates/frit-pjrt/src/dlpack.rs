@@ -1,8 +1,8 @@
 //! Sharing memory with other libraries through DLPack. `_jax/dlpack.py` is the other half.
 //!
-//! jaxlib imports a tensor through PJRT, but exports only from platforms that it knows. So Frit makes the tensor itself:
-//! Python states the *terms* of an export, and then asks for the array's address, which is the one question that jaxlib
-//! passes on with the buffer. It gets the address of a tensor instead.
+//! jaxlib imports a tensor through PJRT, but exports only from platforms that it knows. So Frit makes the tensor
+//! itself: Python states the *terms* of an export, and then asks for the array's address, which is the one question
+//! that jaxlib passes on with the buffer. It gets the address of a tensor instead.
 //!
 //! Work may still be queued on memory when either side lets go of it, so the [`Waiter`](crate::event::Waiter) holds it
 //! until that is done.

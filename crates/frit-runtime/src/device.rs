@@ -74,7 +74,8 @@ pub trait Device: Send + Sync {
     /// Compiles kernels, in parallel where that helps. The kernel at position `i` gets `KernelId` `i`.
     fn load(&self, kernels: &[Kernel], loading: &Loading) -> Result<Box<dyn Module>>;
 
-    /// Readies a library call, or says why the library cannot serve. Unless a device knows better, it is made on the host.
+    /// Readies a library call, or says why the library cannot serve. Unless a device knows better, it is made on the
+    /// host.
     fn prepare(&self, call: &Call) -> Result<Box<dyn Callable>> {
         Ok(Box::new(HostCall::new(&call.problem)))
     }

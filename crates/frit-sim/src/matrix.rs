@@ -26,8 +26,8 @@ pub struct InFlight {
 }
 
 impl Warp {
-    /// The destination is written twice, now with garbage and at the wait with the data. So any access between the two races,
-    /// or reads garbage.
+    /// The destination is written twice, now with garbage and at the wait with the data. So any access between the two
+    /// races, or reads garbage.
     pub fn start_copy(&mut self, copy: &Copy, memories: &mut Memories, shared: &mut Shared) -> Result<(), Fault> {
         let (mask, count, sources) =
             (self.mask & ballot(&self.rows[copy.when as usize]), copy.cells, self.cells(copy.from));

@@ -139,8 +139,8 @@ impl<'a> Memories<'a> {
         format!("{mem} ({})", self.program.kernel.mems[mem])
     }
 
-    /// Checks and records an access of `count` cells from each of `cells`, by the lanes in `mask`. Gives the memory's bytes,
-    /// unless it is local.
+    /// Checks and records an access of `count` cells from each of `cells`, by the lanes in `mask`. Gives the memory's
+    /// bytes, unless it is local.
     pub fn touch<'s>(
         &'s mut self,
         Touch { kind, mem, cells, count, mask }: Touch<'_>,

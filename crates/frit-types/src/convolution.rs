@@ -40,8 +40,8 @@ impl Axis {
     }
 }
 
-/// Computes one array from the other two, which are its operands in the order of [`Role`]. The input and the filter that
-/// it computes are gradients, from that of the output.
+/// Computes one array from the other two, which are its operands in the order of [`Role`]. The input and the filter
+/// that it computes are gradients, from that of the output.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Convolution {
     pub wanted: Role,

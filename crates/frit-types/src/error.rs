@@ -21,7 +21,8 @@ pub enum Error {
     /// The user stopped the work, so its results hold nothing.
     #[error("the computation was interrupted, and its results cannot be used")]
     Interrupted,
-    /// The kernel at this position needs more of some resource than the device has. Its stages have to be planned again.
+    /// The kernel at this position needs more of some resource than the device has. Its stages have to be planned
+    /// again.
     #[error("{1}")]
     Oversized(usize, String),
     #[error("{0} (this is a bug in Frit; please report it)")]

@@ -1,7 +1,7 @@
 //! Gathers a thread's loads ahead of the branches that would keep them apart.
 //!
-//! The assembler starts loads early, but never moves one over a branch, and a division or a routine's slow path is one. A thread
-//! that divides each of its elements would then wait for each load in turn.
+//! The assembler starts loads early, but never moves one over a branch, and a division or a routine's slow path is one.
+//! A thread that divides each of its elements would then wait for each load in turn.
 
 use frit_kernel::{Binary, Expr, Kernel, Reg, Space, Stmt, Target, Unary};
 use rustc_hash::FxHashSet;

@@ -21,7 +21,8 @@ pub fn judge(kernel: &Kernel, counters: &Counters, estimate: &Estimate, target: 
     blend([wake + threads * issued / target.costs.lane_rate, waves * latency, estimate.memory]) + target.costs.launch
 }
 
-/// The nanoseconds that one trip of a loop takes, and the registers that a thread could use besides those it needs there.
+/// The nanoseconds that one trip of a loop takes, and the registers that a thread could use besides those it needs
+/// there.
 pub fn judge_trip(kernel: &Kernel, stmt: &Stmt, counters: &Counters, target: &Target) -> (f64, usize) {
     let mut judge = Judge::new(kernel, std::slice::from_ref(stmt), counters, target);
     let mut trip = Cost::default();

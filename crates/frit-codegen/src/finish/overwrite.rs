@@ -3,8 +3,8 @@
 use frit_kernel::{Address, Kernel, Mem, Reg, Stmt, Team, walk};
 use rustc_hash::FxHashMap;
 
-/// Whether the output may lie where the input does, if need be with a barrier that this adds. The caller vouches that no
-/// cell of the output is written twice, unless that is in a loop and `loops_repeat`.
+/// Whether the output may lie where the input does, if need be with a barrier that this adds. The caller vouches that
+/// no cell of the output is written twice, unless that is in a loop and `loops_repeat`.
 pub fn allow_overwrite(kernel: &mut Kernel, input: Mem, output: Mem, loops_repeat: bool) -> bool {
     let mut checker = Checker { input, output, loops_repeat, path: vec![], lists: 0, unwritten: FxHashMap::default() };
     let is_copied = kernel.any(|stmt| matches!(stmt, Stmt::Copy(copy) if copy.from.mem == input));

@@ -1,8 +1,9 @@
 //! Starts a loop's copies several trips ahead of their use.
 //!
-//! Lowering copies a tile, waits, and multiplies. Where a loop does that and the copies depend on its counters alone, the
-//! tile gets several *buffers*, which the trips take in turn. A trip then waits for its own copies, passes one barrier, and
-//! starts those of a later trip into the buffer that the trip before it used. Copies for a trip that will not run read nothing.
+//! Lowering copies a tile, waits, and multiplies. Where a loop does that and the copies depend on its counters alone,
+//! the tile gets several *buffers*, which the trips take in turn. A trip then waits for its own copies, passes one
+//! barrier, and starts those of a later trip into the buffer that the trip before it used. Copies for a trip that will
+//! not run read nothing.
 
 use frit_kernel::{Address, Binary, Expr, Kernel, Mem, Reg, Space, Stmt, Target, Team, Tile, Transfer, Ty, Var, walk};
 use frit_types::Direction;

@@ -86,7 +86,8 @@ impl Prefetcher<'_> {
         let (words, mut statements) = (loads.iter().map(words).sum::<usize>(), 0);
         let is_small =
             |(_, address): &(Regs, Address)| self.kernel.mems[address.mem].bytes() <= self.target.shared_bytes;
-        // What a loop reads again and again stays in the processor's own cache, which is about as large as its shared memory.
+        // What a loop reads again and again stays in the processor's own cache, which is about as large as its shared
+        // memory.
         if words == 0 || words > MAX_VALUES || is_repeated && loads.iter().all(is_small) {
             return 1;
         }

@@ -1,7 +1,7 @@
 //! Decides how many blocks of a kernel with matrix products a processor should have room for.
 //!
-//! One block's warps multiply and do their other work in step, so only a second block keeps both kinds of unit busy. The
-//! assembler does not know that, and takes what registers it likes unless it is told.
+//! One block's warps multiply and do their other work in step, so only a second block keeps both kinds of unit busy.
+//! The assembler does not know that, and takes what registers it likes unless it is told.
 
 use frit_kernel::{Expr, Kernel, Reg, Stmt, Target, walk};
 use rustc_hash::FxHashSet;

@@ -1,7 +1,7 @@
 //! Adds the product of one chunk to a thread's sums: by warp groups, by warps, or by the thread itself.
 //!
-//! Fragments are dealt round the warps along each side. A *step* is 8 of a warp's rows or columns, so a fragment has two steps
-//! of rows and one of columns.
+//! Fragments are dealt round the warps along each side. A *step* is 8 of a warp's rows or columns, so a fragment has
+//! two steps of rows and one of columns.
 
 use frit_kernel::{Factor, Operand, Reg, Regs, Tile, Unary, element};
 use rustc_hash::FxHashMap;
@@ -94,7 +94,8 @@ impl<'p> Lowering<'_, 'p> {
         self.indices.dot(&[fragment, warp, half], &[FRAGMENT[side] * tiling.warps[side], FRAGMENT[side], 8])
     }
 
-    /// A factor's registers for the terms from `first` on, and for two steps: one fragment on the left, two on the right.
+    /// A factor's registers for the terms from `first` on, and for two steps: one fragment on the left, two on the
+    /// right.
     fn fragment(
         &mut self,
         product: &Product<'p>,
@@ -112,7 +113,8 @@ impl<'p> Lowering<'_, 'p> {
             0 => (this.digit(i, 1, 2), this.digit(i, 2, halves)),
             _ => (this.digit(i, halves, steps), this.digit(i, 1, halves)),
         };
-        // Sums have neighbouring columns in a lane. If they are the left factor, both factors take their terms in that order.
+        // Sums have neighbouring columns in a lane. If they are the left factor, both factors take their terms in that
+        // order.
         let in_pairs = per_word == 2 || matches!(sources[0], Source::Registers);
         let regs: Regs = match sources[side] {
             Source::Tile(tile) if per_word == 2 || factor == Factor::TF32 && !tile.form.transposed && !in_pairs => {

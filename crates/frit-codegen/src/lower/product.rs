@@ -1,8 +1,9 @@
 //! Products in tiles. See [`crate::tiling`].
 //!
-//! A product dictates how its sums lie in registers, and its neighbours inherit that: any array in the kernel that has the
-//! same rows and columns is spread in the same way. So what follows a product finds its elements where it wants them, and
-//! what comes before one can leave the left factor in fragments. Where that fails, values go through memory as usual.
+//! A product dictates how its sums lie in registers, and its neighbours inherit that: any array in the kernel that has
+//! the same rows and columns is spread in the same way. So what follows a product finds its elements where it wants
+//! them, and what comes before one can leave the left factor in fragments. Where that fails, values go through memory
+//! as usual.
 
 use frit_ir::{Op, OpKind, Value};
 use frit_kernel::{Factor, Reg, element};
@@ -86,8 +87,8 @@ impl<'a, 'p> Lowering<'a, 'p> {
         value
     }
 
-    /// Which of the `later` stages adds a product to something, if nothing else wants the product. Its sums can then start
-    /// from that something, which saves their registers and the additions.
+    /// Which of the `later` stages adds a product to something, if nothing else wants the product. Its sums can then
+    /// start from that something, which saves their registers and the additions.
     pub(super) fn sum_that_absorbs(&mut self, stage: &Stage, later: &[(&Stage, Option<Labels>)]) -> Option<usize> {
         let (op, graph) = (stage.op, self.graph);
         let value = *op.results.first().filter(|_| matches!(op.kind, OpKind::Dot(_)))?;

@@ -1,7 +1,7 @@
 //! The programs of a `Grid`, and their loads, stores and atomics.
 //!
-//! A group of threads runs each program. A reference is its buffer, whichever version of it is named. No access leaves its
-//! array: an element that would is treated as masked off, and a [`Stmt::Check`] lets the simulator report it.
+//! A group of threads runs each program. A reference is its buffer, whichever version of it is named. No access leaves
+//! its array: an element that would is treated as masked off, and a [`Stmt::Check`] lets the simulator report it.
 
 use frit_ir::{Change, Op, Place};
 use frit_kernel::{Address, Binary, Cast, Exchange, Reg, Stmt, Team, Ty, element};

@@ -17,8 +17,9 @@ const VECTOR_SLOTS: usize = 16;
 /// thread holds all of the other dimensions. Its lane here is `lane / stride % lanes`, so where `lanes` is less than
 /// the group, several threads hold the same elements. Lanes past the end repeat the last unit.
 ///
-/// The sums of a tiled product are in *fragments*, where the dimensions after `dims` are dealt too. Then `dims` are the rows,
-/// which go singly to every fourth lane. The columns go in units of two to the four lanes between, and on to further warps.
+/// The sums of a tiled product are in *fragments*, where the dimensions after `dims` are dealt too. Then `dims` are the
+/// rows, which go singly to every fourth lane. The columns go in units of two to the four lanes between, and on to
+/// further warps.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spread {
     pub shape: Dims,
@@ -114,14 +115,14 @@ impl Spread {
 }
 
 impl Lowering<'_, '_> {
-    /// The usual distribution of an instance's part of an array. What is shaped like the sums of a product, or like one of
-    /// their columns, lies as they do.
+    /// The usual distribution of an instance's part of an array. What is shaped like the sums of a product, or like one
+    /// of their columns, lies as they do.
     pub(super) fn spread(&self, shape: &[usize]) -> Spread {
         self.inherited(shape).unwrap_or_else(|| self.deal(shape, self.threads, 1))
     }
 
-    /// Over at most `lanes` lanes. Those of a vector take the last dimension if it is not too short, since only neighbours in
-    /// memory load together.
+    /// Over at most `lanes` lanes. Those of a vector take the last dimension if it is not too short, since only
+    /// neighbours in memory load together.
     pub(super) fn deal(&self, shape: &[usize], lanes: usize, stride: usize) -> Spread {
         let spread = Spread::new(shape, lanes, stride, self.run);
         let last = (0..shape.len()).rfind(|&dim| shape[dim] > 1).filter(|_| self.target.is_simd() && spread.lanes > 1);
@@ -218,8 +219,8 @@ impl Lowering<'_, '_> {
         });
     }
 
-    /// Visits a matrix in blocks of a few rows and vectors, so that a product uses each of its loads several times. It goes
-    /// down the rows first, which keeps their part of the right factor in the nearest cache.
+    /// Visits a matrix in blocks of a few rows and vectors, so that a product uses each of its loads several times. It
+    /// goes down the rows first, which keeps their part of the right factor in the nearest cache.
     pub(super) fn for_blocks(&mut self, spread: &Spread, visit: &mut dyn FnMut(&mut Self, &[Batch])) {
         let [rows, steps, inner] = spread.radices();
         let dividing = |count: usize, most: usize| (1..=most).rfind(|&n| count.is_multiple_of(n)).unwrap_or(1);

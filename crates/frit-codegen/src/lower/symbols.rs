@@ -141,7 +141,8 @@ impl Lowering<'_, '_> {
         self.indices.scale(runs, 1 << shift)
     }
 
-    /// An operation on integers that are indices, where it keeps more of what is known about them than a register would.
+    /// An operation on integers that are indices, where it keeps more of what is known about them than a register
+    /// would.
     pub(super) fn on_indices(&mut self, kind: &OpKind, dtype: DType, a: Reg, b: Reg) -> Option<Reg> {
         let (a, b) = (self.as_index(a, dtype)?, self.as_index(b, dtype)?);
         let ((low, high), difference) = (self.indices.range(a), self.indices.sub(a, b));

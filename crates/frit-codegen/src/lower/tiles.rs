@@ -1,8 +1,8 @@
 //! Stages the factors of products in shared memory.
 //!
-//! A tile keeps the order that its factor has in memory, so that 16 bytes move at a time: as an asynchronous copy if they
-//! lie together in a buffer, and otherwise through registers. Its *lines* are swizzled for the matrix units of 16 bits,
-//! and else padded, so that no access meets a bank twice.
+//! A tile keeps the order that its factor has in memory, so that 16 bytes move at a time: as an asynchronous copy if
+//! they lie together in a buffer, and otherwise through registers. Its *lines* are swizzled for the matrix units of 16
+//! bits, and else padded, so that no access meets a bank twice.
 
 use frit_ir::{OpKind, Value};
 use frit_kernel::{Address, Binary, Cast, Factor, Mem, Memory, Reg, Regs, Space, Stmt, Tile, Transfer, Ty, element};
@@ -116,7 +116,8 @@ impl<'p> Lowering<'_, 'p> {
         self.out.tiles.iter().map(|&mem| self.b.memory(mem).bytes().next_multiple_of(Tile::ALIGNMENT)).sum()
     }
 
-    /// New memory while there is plenty, since only a tile that has its own can be copied ahead. Then that of an earlier tile.
+    /// New memory while there is plenty, since only a tile that has its own can be copied ahead. Then that of an
+    /// earlier tile.
     fn room_for(&mut self, form: Form, busy: &[Staged]) -> Mem {
         let memory =
             Memory { space: Space::Shared { offset: 0 }, cell: element::cell(form.dtype), cells: form.cells() };

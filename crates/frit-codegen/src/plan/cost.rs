@@ -107,8 +107,8 @@ pub struct Estimate {
     pub registers: f64,
 }
 
-/// What run time is worth giving up to have no such kernel to compile. Kernels are compiled side by side, so the largest
-/// counts most. Only loops grow past the limit, and they have no smaller form to be pushed to.
+/// What run time is worth giving up to have no such kernel to compile. Kernels are compiled side by side, so the
+/// largest counts most. Only loops grow past the limit, and they have no smaller form to be pushed to.
 pub fn price(code: f64, target: &Target) -> f64 {
     target.costs.launch * (code.min(super::MAX_CODE) / CODE_PER_LAUNCH).powi(2)
 }
@@ -306,7 +306,8 @@ impl Model<'_> {
                     }
                 }
                 Item::Handover { extent, bytes } => {
-                    // On a CPU a buffer does cost more than a stack of the kernel's own, which each thread uses again and again.
+                    // On a CPU a buffer does cost more than a stack of the kernel's own, which each thread uses again
+                    // and again.
                     let count = layout.count(extent);
                     if is_in_memory(count, bytes) && !target.is_simd() {
                         traffic -= 2.0 * (count * bytes) as f64 * instances as f64;
@@ -321,7 +322,8 @@ impl Model<'_> {
                     if access.flow != Flow::Invariant || target.is_simd() {
                         scattered += issue;
                     }
-                    // A program that cannot hold what it reads loads it afresh for each use, by when it has left the caches.
+                    // A program that cannot hold what it reads loads it afresh for each use, by when it has left the
+                    // caches.
                     if tally.has_programs && access.flow == Flow::In && requests > (MAX_SLOTS / 8) as f64 {
                         traffic += (entry.runs - 1.0).max(0.0)
                             * (usize::from(access.bytes) * layout.count(access.distinct) * instances) as f64;

@@ -202,9 +202,9 @@ impl<'p> Group<'p> {
         }
     }
 
-    /// Takes a thread for each instance if that is nearly as fast, since memory is then gone through in order. And such a thread
-    /// reads only what it writes, where the spare
-    /// lanes of a group read their neighbours' elements, so the kernel can write over its inputs.
+    /// Takes a thread for each instance if that is nearly as fast, since memory is then gone through in order. And such
+    /// a thread reads only what it writes, where the spare lanes of a group read their neighbours' elements, so the
+    /// kernel can write over its inputs.
     pub fn prefer_threads(&mut self, model: &Model) {
         let alone = model.finest(&self.tally, &self.axes);
         // Another layout would put a sum in another order, and donating an argument must change no bit.
@@ -228,7 +228,8 @@ impl<'p> Group<'p> {
         }
     }
 
-    /// Labels for a stage that nothing here reads: those of an input that it shares, or the axes in their order if it is invited, then by size.
+    /// Labels for a stage that nothing here reads: those of an input that it shares, or the axes in their order if it
+    /// is invited, then by size.
     fn guess(&self, stage: &Stage, shape: &[usize]) -> Labels {
         let shared =
             stage.reads.iter().filter_map(|read| Some(self.labels.get(&read.value)?.back_through(read, &self.axes)));

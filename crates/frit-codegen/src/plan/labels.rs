@@ -2,9 +2,10 @@
 //!
 //! A kernel has up to [`AXES`] *axes*, and runs one *instance* for each tile of them. A value's *labels* say which of
 //! its dimensions runs along each axis; an instance computes only its own tile of those dimensions, and all of the
-//! others. A dimension may be a multiple of its axis, and then its tiles are that much longer. Labels flow from consumers to producers, and are lost where a dimension is reduced, shifted or indexed, or
-//! where two consumers disagree. So every grouping is correct: a lost label only means that instances repeat work, and
-//! the cost model then prefers not to split that axis.
+//! others. A dimension may be a multiple of its axis, and then its tiles are that much longer. Labels flow from
+//! consumers to producers, and are lost where a dimension is reduced, shifted or indexed, or where two consumers
+//! disagree. So every grouping is correct: a lost label only means that instances repeat work, and the cost model then
+//! prefers not to split that axis.
 
 use frit_ir::{OpKind, Value};
 use rustc_hash::FxHashMap;

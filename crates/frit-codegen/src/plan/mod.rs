@@ -104,8 +104,8 @@ pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, optio
     Plan { region, nodes, time }
 }
 
-/// Whether a stage combines more arrays than a thread has registers for. A group would repeat the combiner for each round of
-/// shuffles, and the assembler would take minutes, so such a stage gets a kernel to itself at thread scope.
+/// Whether a stage combines more arrays than a thread has registers for. A group would repeat the combiner for each
+/// round of shuffles, and the assembler would take minutes, so such a stage gets a kernel to itself at thread scope.
 fn is_vast(stage: &Stage) -> bool {
     stage.bodies.is_empty() && stage.transfers.is_empty() && stage.op.results.len() > cost::MAX_SLOTS
 }

@@ -19,7 +19,8 @@ impl Model<'_> {
             _ => layout.slots(distinct).max(points / 2),
         };
         let tiled = (0..axes.len().min(AXES)).filter(|&axis| layout.tile[axis] > 1).map(|axis| access.strides[axis]);
-        // A vector's lanes run along the last dimension of an elementwise stage, whatever that is to each of its arrays.
+        // A vector's lanes run along the last dimension of an elementwise stage, whatever that is to each of its
+        // arrays.
         let has_no_choice = self.target.is_simd() && layout.group > 1 && access.steps == 1 && access.kept.local == 1;
         let last = (0..axes.len().min(AXES)).rfind(|&axis| layout.tile[axis] > 1 && access.kept.axes & 1 << axis != 0);
         let nearest = match last.filter(|&axis| has_no_choice && layout.tile[axis] >= layout.group) {
@@ -58,7 +59,8 @@ impl Model<'_> {
             if stride < line { span += (taken - 1) * stride } else { rows *= taken }
         }
         let whole = rows == 1 && (span == 1 || span == line);
-        // Vectors that walk down the columns of a large array use half of each cache line, and nothing fetches it ahead.
+        // Vectors that walk down the columns of a large array use half of each cache line, and nothing fetches it
+        // ahead.
         let is_far = nearest >= 64 && elements >= 32 && distinct.saturating_mul(layout.instances(axes)) >= CACHED;
         let lines = match self.target.is_simd() {
             true if !whole && is_far => 3 * line,

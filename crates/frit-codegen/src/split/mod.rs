@@ -2,8 +2,9 @@
 //!
 //! The cuts depend on shapes alone, never on the device's size, so a sum has the same order on every run.
 //!
-//! A reduction over the rows of an array is *stitched* if the program also reduces or scans such an array along its rows.
-//! Its first pass then takes so few rows at a time that it can share their kernel, and the array is gone through once.
+//! A reduction over the rows of an array is *stitched* if the program also reduces or scans such an array along its
+//! rows. Its first pass then takes so few rows at a time that it can share their kernel, and the array is gone through
+//! once.
 //!
 //! Here too a large product is padded, if no tile would divide its rows or columns.
 

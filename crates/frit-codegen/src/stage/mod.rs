@@ -37,8 +37,8 @@ pub struct Read {
     pub value: Value,
     /// For each dimension of the value: the dimension of the stage's space that is its index, exactly.
     pub dims: SmallVec<[Option<usize>; 4]>,
-    /// For each other dimension of the value: one of the space that it keeps in step with, as when a reshape joins or cuts
-    /// it. If both are cut into this many equal blocks, each block of the space reads only its own of the value.
+    /// For each other dimension of the value: one of the space that it keeps in step with, as when a reshape joins or
+    /// cuts it. If both are cut into this many equal blocks, each block of the space reads only its own of the value.
     pub blocks: SmallVec<[Option<(usize, usize)>; 4]>,
     /// For each dimension of the space: about how many elements apart neighbouring points read. 0 if it plays no part.
     pub strides: Dims,

@@ -83,8 +83,8 @@ impl Printer<'_> {
         }
     }
 
-    /// Its fields count 16 bytes: the start at bit 0, the distance between panels at 16, and that between runs of 8 lines
-    /// at 32. The top two bits name the swizzle.
+    /// Its fields count 16 bytes: the start at bit 0, the distance between panels at 16, and that between runs of 8
+    /// lines at 32. The top two bits name the swizzle.
     fn descriptor(&mut self, tile: &Tile) -> Operand {
         let ((base, bytes), low, descriptor) = (self.pointer(tile.address), self.fresh(Ty::I32), self.fresh(Ty::I64));
         let panel = if tile.transposed { tile.panel / 8 } else { 1 };

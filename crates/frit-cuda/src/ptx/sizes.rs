@@ -1,7 +1,8 @@
 //! Sizes as arguments, so that one op at many shapes is one piece of code.
 //!
-//! A register is *positional* if it follows from the thread's place in the grid alone. The integer constants that meet one
-//! are the kernel's *sizes*: bounds, strides, reciprocals and shifts. All others belong to its arithmetic, and stay in the code.
+//! A register is *positional* if it follows from the thread's place in the grid alone. The integer constants that meet
+//! one are the kernel's *sizes*: bounds, strides, reciprocals and shifts. All others belong to its arithmetic, and stay
+//! in the code.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use frit_kernel::{Expr, Kernel, Reg, Stmt, Ty, walk};

@@ -1,8 +1,8 @@
 //! Conversions between element types.
 //!
-//! Some values reach `f16` or `bf16` only by way of `F32`, and rounding to nearest twice can be wrong. The earlier steps
-//! therefore *round to odd*: they truncate, and set the last bit if anything was lost. That bit keeps an inexact value
-//! from passing for a tie.
+//! Some values reach `f16` or `bf16` only by way of `F32`, and rounding to nearest twice can be wrong. The earlier
+//! steps therefore *round to odd*: they truncate, and set the last bit if anything was lost. That bit keeps an inexact
+//! value from passing for a tie.
 
 use frit_types::{Class, DType, Direction};
 

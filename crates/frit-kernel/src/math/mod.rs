@@ -1,7 +1,7 @@
 //! The elementary functions of `F32` and `F64`. `docs/numerics.md` has their measured errors.
 //!
-//! Each reduces its argument to a short interval, evaluates a polynomial there, and undoes the reduction. The usual path
-//! has no branch, so special values are patched in by selects. It also never converts between integers and floats,
+//! Each reduces its argument to a short interval, evaluates a polynomial there, and undoes the reduction. The usual
+//! path has no branch, so special values are patched in by selects. It also never converts between integers and floats,
 //! which vector units do slowly or not at all: a small integer is instead read from, or written to, the low bits of a
 //! float whose last place is 1 (see [`Format::shifter`]).
 //!

@@ -161,8 +161,8 @@ fn reduce_huge(x: Val) -> [Val; 2] {
     [x.fma(0.0, r.times_sign(x)), quadrant.unless(x.lt(0.0), -quadrant)]
 }
 
-/// `count` words of [`TWO_OVER_PI`] from bit `first`, which lies in the first `2^levels` words. A kernel has no constant
-/// memory, so each bit of the word's index chooses between two overlapping runs of words.
+/// `count` words of [`TWO_OVER_PI`] from bit `first`, which lies in the first `2^levels` words. A kernel has no
+/// constant memory, so each bit of the word's index chooses between two overlapping runs of words.
 fn digits(first: Val, levels: usize, count: usize) -> Vec<Val> {
     let table = &TWO_OVER_PI[..(1 << levels) + count];
     let mut words: Vec<Val> = table.iter().map(|&word| first.literal(Ty::I64, word as i64)).collect();

@@ -3,7 +3,8 @@
 use frit_ir::Literal;
 use frit_types::DType;
 
-/// A fixed sequence of pseudo-random numbers, from a linear congruence whose weak low bits are mixed with its high ones.
+/// A fixed sequence of pseudo-random numbers, from a linear congruence whose weak low bits are mixed with its high
+/// ones.
 pub struct Random(pub u64);
 
 impl Random {

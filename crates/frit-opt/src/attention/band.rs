@@ -1,7 +1,7 @@
 //! Finds the diagonals outside which a mask leaves nothing of the scores, as a causal or a sliding one does.
 //!
-//! A score's *offset* is its key's position less its query's. Each comparison of positions suggests a limit on it. The terms are
-//! then evaluated, as far as that is possible, for all offsets beyond the limit.
+//! A score's *offset* is its key's position less its query's. Each comparison of positions suggests a limit on it. The
+//! terms are then evaluated, as far as that is possible, for all offsets beyond the limit.
 
 use frit_ir::{Literal, OpKind};
 use frit_types::{BinaryOp, UnaryOp};

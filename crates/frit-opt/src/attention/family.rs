@@ -11,7 +11,8 @@ use super::terms::{self, Axes, Axis, FEATURE, Form, Term, Terms};
 use crate::fold::is_pointwise;
 use crate::survey::{Survey, Types, is_rearrangement, simple_combiner};
 
-/// The features that are worth matrix units and fit a thread's registers, and the shortest rows and columns that are worth tiles.
+/// The features that are worth matrix units and fit a thread's registers, and the shortest rows and columns that are
+/// worth tiles.
 const FEATURES: RangeInclusive<usize> = 8..=256;
 const MIN_SIDE: usize = 48;
 

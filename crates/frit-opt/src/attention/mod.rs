@@ -1,12 +1,12 @@
 //! Computes attention without storing its scores.
 //!
-//! Nothing here looks for one spelling. The *scores* are all the arrays of a *family*: what follows element by element from
-//! products that are much larger than their factors. If they end only in *sinks*, which are sums, maxima and products along
-//! their rows or columns, then each sink can be computed by a *pass* that makes the scores again, a tile at a time. That holds
-//! for any mask, bias or dropout, and for gradients of any form.
+//! Nothing here looks for one spelling. The *scores* are all the arrays of a *family*: what follows element by element
+//! from products that are much larger than their factors. If they end only in *sinks*, which are sums, maxima and
+//! products along their rows or columns, then each sink can be computed by a *pass* that makes the scores again, a tile
+//! at a time. That holds for any mask, bias or dropout, and for gradients of any form.
 //!
-//! [`family`] finds the scores and writes them as [`terms`]. [`plan`] gathers the sinks into few passes, [`band`] finds the
-//! tiles that a mask lets them skip, and [`stream`] writes each pass as a `Grid` of one [`program`].
+//! [`family`] finds the scores and writes them as [`terms`]. [`plan`] gathers the sinks into few passes, [`band`] finds
+//! the tiles that a mask lets them skip, and [`stream`] writes each pass as a `Grid` of one [`program`].
 
 mod band;
 mod family;
@@ -47,8 +47,8 @@ pub(crate) fn stream_attention(program: Program, context: &Context) -> Program {
     })
 }
 
-/// A region without its scores, in an order where each sink follows all that its pass needs. The sinks still name the scores,
-/// so it is fit only to be rewritten.
+/// A region without its scores, in an order where each sink follows all that its pass needs. The sinks still name the
+/// scores, so it is fit only to be rewritten.
 fn reorder(survey: &Survey, region: &Region, least: usize, plans: &mut Vec<Plan>) -> Region {
     let families = family::find(survey, region, least).into_iter();
     let found: Vec<Plan> = families.map(|family| Plan::of(region, family)).collect();

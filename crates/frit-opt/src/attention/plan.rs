@@ -1,11 +1,11 @@
 //! Gathers a family's sinks into as few passes as their dependences allow. Two identities help.
 //!
-//! A sum or product that is proportional to `exp(x - max(x))` needs no pass after that of the maximum. It uses the maximum *so
-//! far*, and is rescaled when that grows. Its factors that do not change along a row, such as the division by a softmax's sum,
-//! are applied afterwards.
+//! A sum or product that is proportional to `exp(x - max(x))` needs no pass after that of the maximum. It uses the
+//! maximum *so far*, and is rescaled when that grows. Its factors that do not change along a row, such as the division
+//! by a softmax's sum, are applied afterwards.
 //!
-//! And the sum along a row of `w * (a bᵀ)` is the sum along a row of `a * (w b)`. In a gradient, `w b` is the forward result,
-//! so that sum needs no pass at all.
+//! And the sum along a row of `w * (a bᵀ)` is the sum along a row of `a * (w b)`. In a gradient, `w b` is the forward
+//! result, so that sum needs no pass at all.
 
 use frit_ir::{OpKind, Region, Value};
 use frit_types::{BinaryOp, UnaryOp};

@@ -1,7 +1,7 @@
 //! The program of a pass.
 //!
-//! It has one member of the batch and a tile of the side that is kept, and goes along the other side in steps. The *rows* of its
-//! arrays are the kept side, and their *columns* the other side or a feature.
+//! It has one member of the batch and a tile of the side that is kept, and goes along the other side in steps. The
+//! *rows* of its arrays are the kept side, and their *columns* the other side or a feature.
 
 use std::f64::consts::LOG2_E;
 
@@ -256,7 +256,8 @@ impl Program<'_> {
         sides.chain(array.axes.iter().filter(|axis| axis.number == FEATURE)).copied().collect()
     }
 
-    /// The place and the operands of an access to a tile that has these axes, apart from its elements. And the tile's shape.
+    /// The place and the operands of an access to a tile that has these axes, apart from its elements. And the tile's
+    /// shape.
     fn access(&mut self, array: &Plain, own: &[Axis]) -> (Box<Place>, Values, Vec<usize>) {
         let sides = self.sides();
         let length = |axis: &Axis| sides.iter().position(|side| side == axis).map_or(axis.size, |side| self.tile[side]);

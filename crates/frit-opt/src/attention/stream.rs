@@ -1,6 +1,7 @@
 //! Writes the passes of a family, and what comes after them.
 //!
-//! Arithmetic on 16 bits is carried in `f32`, and a total has the axes of the batch, the kept side and any feature, in that order.
+//! Arithmetic on 16 bits is carried in `f32`, and a total has the axes of the batch, the kept side and any feature, in
+//! that order.
 
 use frit_ir::{OpKind, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction};

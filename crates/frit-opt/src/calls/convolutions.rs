@@ -1,9 +1,10 @@
 //! A `Dot` of sliding windows as a convolution, or as one of its gradients.
 //!
-//! Along each axis such a product has a *count* of windows, which is free, and a *place* in the window, which is summed.
-//! The array that slides has further dimensions that are *kept* and that are *summed*, and the other factor has some that
-//! are *added*. Which of these are images and which channels is only a matter of naming, and every naming is correct.
-//! The one to take has a small filter, and the array that slides is the output if it has been spread out with zeros.
+//! Along each axis such a product has a *count* of windows, which is free, and a *place* in the window, which is
+//! summed. The array that slides has further dimensions that are *kept* and that are *summed*, and the other factor has
+//! some that are *added*. Which of these are images and which channels is only a matter of naming, and every naming is
+//! correct. The one to take has a small filter, and the array that slides is the output if it has been spread out with
+//! zeros.
 
 use frit_ir::{OpKind, Slide, Value};
 use frit_types::{ArrayType, Axis, Convolution, Dims, Library, Problem, Role};

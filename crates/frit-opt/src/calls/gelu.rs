@@ -63,7 +63,8 @@ fn step(kind: &OpKind, operands: &[usize]) -> Option<Step> {
     }
 }
 
-/// Whether a chain, computed without rounding, differs from GELU by no more than the rounding of its constants explains.
+/// Whether a chain, computed without rounding, differs from GELU by no more than the rounding of its constants
+/// explains.
 fn is_gelu(steps: &[Step], dtype: DType) -> bool {
     let one = encode(dtype, 1.0);
     let (epsilon, mut values) = (decode(dtype, one + 1) - 1.0, vec![0.0; steps.len() + 1]);

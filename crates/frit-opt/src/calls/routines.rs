@@ -1,7 +1,7 @@
 //! Hands routines to libraries.
 //!
-//! A library takes a [`SizedRoutine`], whose conventions are not a routine's. All that lies between the two is written here
-//! as array ops, which fuse with their neighbours and are the same for every library.
+//! A library takes a [`SizedRoutine`], whose conventions are not a routine's. All that lies between the two is written
+//! here as array ops, which fuse with their neighbours and are the same for every library.
 
 use frit_ir::{OpKind, Program, Value, Values};
 use frit_types::{

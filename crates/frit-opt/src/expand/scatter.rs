@@ -36,7 +36,8 @@ pub(super) fn scatter(
     // Whether two windows either coincide or are apart.
     let aligned = index_map.iter().all(|dim| collapsed.contains(dim));
     let fills_the_rest = (0..extent.len()).all(|dim| index_map.contains(&dim) || extent[dim] == access.array[dim]);
-    // One update to each row of a constant, as in the gradient of a class's score, is a comparison that need not be stored.
+    // One update to each row of a constant, as in the gradient of a class's score, is a comparison that need not be
+    // stored.
     let is_one_hot = count == 1 && places > FEW_PLACES && arrays.iter().all(|&array| splat_bits(b, array).is_some());
     let is_tiny = !unique && count <= FEW_UPDATES && places <= FEW_PLACES;
     if (is_tiny || is_one_hot && b.ty(updates[0]).elements() > SERIAL_UPDATES)

@@ -1,5 +1,5 @@
-//! A scatter's sums of floats in a fixed order: the updates are sorted by their places, and each place's run is summed by a
-//! prefix scan. What this declines, the planner does one update at a time.
+//! A scatter's sums of floats in a fixed order: the updates are sorted by their places, and each place's run is summed
+//! by a prefix scan. What this declines, the planner does one update at a time.
 
 use frit_ir::{Indexing, OpKind, Region, Value};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction};

@@ -54,7 +54,8 @@ pub(crate) fn node(b: &mut Builder, node: &mut Node) -> Option<Value> {
     }
 }
 
-/// Folds an op that takes a scalar region or has several results. Control flow is folded as it is copied, in [`crate::rewrite`].
+/// Folds an op that takes a scalar region or has several results. Control flow is folded as it is copied, in
+/// [`crate::rewrite`].
 pub(crate) fn compound(
     b: &mut Builder,
     kind: &OpKind,

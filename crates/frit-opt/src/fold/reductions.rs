@@ -114,8 +114,8 @@ fn is_identity(window: &WindowDim) -> bool {
     *window == WindowDim { size: 1, stride: 1, low: 0, base_dilation: 1, window_dilation: 1 }
 }
 
-/// The gradient of pooling by sums spreads its elements out with zeros, and sums windows of that. If those are as long as
-/// the spacing, each has just one element, so the result repeats them.
+/// The gradient of pooling by sums spreads its elements out with zeros, and sums windows of that. If those are as long
+/// as the spacing, each has just one element, so the result repeats them.
 fn as_repetition(b: &mut Builder, spread_out: Value, window: &[WindowDim], shape: &[usize]) -> Option<Value> {
     let pad = b.node(spread_out)?;
     let (OpKind::Pad { low, interior }, &[x, fill]) = (&pad.kind, &pad.operands[..]) else { return None };

@@ -19,7 +19,8 @@ use crate::fold::Placement;
 use crate::rewrite::{Rewriter, rewrite, simplify};
 use crate::survey::{Survey, any_op};
 
-/// The trips in a chunk, which are enough to pay for its launches, as far as its blocks then take between these many bytes.
+/// The trips in a chunk, which are enough to pay for its launches, as far as its blocks then take between these many
+/// bytes.
 const TRIPS: usize = 256;
 const BYTES: [usize; 2] = [1 << 20, 32 << 20];
 

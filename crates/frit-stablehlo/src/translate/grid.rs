@@ -1,8 +1,8 @@
 //! The custom calls that Pallas kernels are made of.
 //!
 //! A call's configuration is words with spaces between them. A grid has its number of programs, and then its fresh
-//! arrays. An access has `along:step` for each dimension of its array, with `:overhang` where that applies, and an atomic
-//! starts with its change.
+//! arrays. An access has `along:step` for each dimension of its array, with `:overhang` where that applies, and an
+//! atomic starts with its change.
 
 use frit_ir::{Change, OpKind, Place, Value, Values};
 use frit_types::Result;
@@ -22,7 +22,8 @@ impl Translation<'_> {
         kind.ok_or_else(|| damaged("a kernel's op has a configuration that cannot be read"))
     }
 
-    /// The arrays that a grid only reads follow those that it changes. Its function has to be passed them, and a region need not.
+    /// The arrays that a grid only reads follow those that it changes. Its function has to be passed them, and a region
+    /// need not.
     fn capture_inputs(&mut self) -> Result<()> {
         let (arrays, types) = (self.declared.len(), &self.program.types);
         let mismatch = || damaged("a kernel's function does not take its operands");

@@ -1,12 +1,14 @@
 //! A merge sort along the last dimension, in which every thread has the same share of each level.
 //!
-//! Sorted *runs* double in length from one level to the next. A level's output is cut into *chunks*, one for each thread.
-//! A binary search finds how much of each of two runs comes before a chunk, and the thread merges on from there.
+//! Sorted *runs* double in length from one level to the next. A level's output is cut into *chunks*, one for each
+//! thread. A binary search finds how much of each of two runs comes before a chunk, and the thread merges on from
+//! there.
 //!
-//! A row of up to one *tile* is an instance like any other, and stays in shared memory. A longer one is a `Grid` of tiles:
-//! each is first sorted by itself, and at each further level gathers the two pieces that it is the merge of.
+//! A row of up to one *tile* is an instance like any other, and stays in shared memory. A longer one is a `Grid` of
+//! tiles: each is first sorted by itself, and at each further level gathers the two pieces that it is the merge of.
 //!
-//! Indices are unsigned, and every gather clamps them. So a chunk past the end of its row needs no care: it holds anything.
+//! Indices are unsigned, and every gather clamps them. So a chunk past the end of its row needs no care: it holds
+//! anything.
 
 use frit_ir::{Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Direction};
@@ -16,7 +18,8 @@ use super::tiles::{Tile, Tiles};
 use super::{as_matrices, ending_in, pick, spread};
 use crate::builder::Builder;
 
-/// The most bytes in a chunk, and its least and greatest length. Its steps are unrolled, so a small tile has short ones.
+/// The most bytes in a chunk, and its least and greatest length. Its steps are unrolled, so a small tile has short
+/// ones.
 const CHUNK_BYTES: usize = 128;
 const CHUNK_LENGTHS: [usize; 2] = [4, 16];
 
@@ -35,7 +38,8 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], order: &Order, threads: us
     merger.sort_tile(b, &arrays, length_value).into_iter().map(|array| b.slice_along(array, dim, 0..length)).collect()
 }
 
-/// For each of some places in a level's output: where its two runs start, meet and end, and how far into their merge it is.
+/// For each of some places in a level's output: where its two runs start, meet and end, and how far into their merge it
+/// is.
 #[derive(Clone, Copy)]
 struct Runs {
     start: Value,

@@ -1,10 +1,11 @@
 //! Stable sorts along one dimension, for any comparator.
 //!
-//! A small sort is a [`network`] and a large one [merges](merge), or on a GPU goes by [`radix`] if it has one plain key and
-//! long rows. One of which only the beginning is used first [selects](select) the few elements that may end up there.
+//! A small sort is a [`network`] and a large one [merges](merge), or on a GPU goes by [`radix`] if it has one plain key
+//! and long rows. One of which only the beginning is used first [selects](select) the few elements that may end up
+//! there.
 //!
-//! Only the *keys*, the arrays that the comparator reads, are moved, along with one more: the only other array, or else each
-//! element's original *position*, by which the others are gathered at the end.
+//! Only the *keys*, the arrays that the comparator reads, are moved, along with one more: the only other array, or else
+//! each element's original *position*, by which the others are gathered at the end.
 
 mod merge;
 mod network;
@@ -22,7 +23,8 @@ use crate::builder::Builder;
 use crate::fold::Spread;
 use crate::survey::Survey;
 
-/// A merge has less work than a network but a longer chain of loads, so it takes rows and arrays of at least these sizes.
+/// A merge has less work than a network but a longer chain of loads, so it takes rows and arrays of at least these
+/// sizes.
 const MIN_MERGED_ROW: usize = 512;
 const MIN_MERGED: usize = 1 << 13;
 

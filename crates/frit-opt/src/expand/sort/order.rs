@@ -74,8 +74,9 @@ impl<'a> Order<'a> {
         b.apply(self.comparator, &arguments)[0]
     }
 
-    /// Whether it avoids the two usual ways of being no strict order: putting an element before itself, and having no place
-    /// for NaN. What such a sort gives is open, but a network still gives a permutation, where a merge may repeat elements.
+    /// Whether it avoids the two usual ways of being no strict order: putting an element before itself, and having no
+    /// place for NaN. What such a sort gives is open, but a network still gives a permutation, where a merge may repeat
+    /// elements.
     pub fn seems_strict(&self, b: &mut Builder) -> bool {
         let zeros: Values = self.pairs.iter().map(|pair| b.full_like(self.comparator.params[2 * pair], 0.0)).collect();
         let answer = |b: &mut Builder, x: &[Value], y: &[Value]| {

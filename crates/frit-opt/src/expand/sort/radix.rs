@@ -1,10 +1,11 @@
 //! A radix sort of the rows of matrices, from the lowest *digit* of the keys' ranks to the highest.
 //!
-//! For each digit, one grid counts its values in every tile, and a prefix sum over the tiles says where each tile's share of
-//! each value goes. A second grid sorts its tile by the digit in shared memory, so that it can store those shares as runs.
+//! For each digit, one grid counts its values in every tile, and a prefix sum over the tiles says where each tile's
+//! share of each value goes. A second grid sorts its tile by the digit in shared memory, so that it can store those
+//! shares as runs.
 //!
-//! Inside a tile, every *line* of 32 elements has a bit mask of where each value occurs in it. Counting bits then gives each
-//! element the number of its equals before it.
+//! Inside a tile, every *line* of 32 elements has a bit mask of where each value occurs in it. Counting bits then gives
+//! each element the number of its equals before it.
 
 use frit_ir::{Indexing, OpKind, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, UnaryOp};

@@ -1,7 +1,8 @@
 //! The first few elements of sorted rows, without sorting them.
 //!
-//! A row is cut into *groups* of neighbours. Its first `k` elements all lie in the `k` groups whose own first elements come
-//! first, or in what is left over after the last group. So two sorts of about `sqrt(k * length)` elements are enough.
+//! A row is cut into *groups* of neighbours. Its first `k` elements all lie in the `k` groups whose own first elements
+//! come first, or in what is left over after the last group. So two sorts of about `sqrt(k * length)` elements are
+//! enough.
 
 use frit_ir::{Value, Values};
 use frit_types::{ArrayType, DType, Direction};
@@ -53,8 +54,8 @@ pub(super) fn first(b: &mut Builder, sorter: Sorter, arrays: &[Value], order: &O
     sorter.whole(b, &candidates, dim, order).into_iter().map(|sorted| b.slice_along(sorted, dim, 0..count)).collect()
 }
 
-/// The keys of an element that no other comes before, along the last dimension. An order has no identity, so each partial
-/// result says whether it holds an element at all.
+/// The keys of an element that no other comes before, along the last dimension. An order has no identity, so each
+/// partial result says whether it holds an element at all.
 fn leaders(b: &mut Builder, keys: &[Value], order: &Order) -> Values {
     let (count, shape) = (keys.len(), b.shape(keys[0]));
     let arrays = [keys, &[b.splat(ArrayType::new(DType::Bool, &shape), 1)]].concat();
