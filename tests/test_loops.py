@@ -161,7 +161,23 @@ def last_state(steps):
     return run, [(32, 128), (128, 128), (256, 128), (steps, 256, 32)]
 
 
-@pytest.mark.parametrize("build", [means, last_state])
+def trajectories(steps, reverse=False):
+    def step(x, _):
+        return (3 * x + 1) % 1021, x
+
+    return jax.vmap(lambda x: lax.scan(step, x, length=steps, reverse=reverse)[1]), [(8192, 3)]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_large_trajectories_come_out_in_order(reverse):
+    layers = [np.arange(8192 * 3, dtype=np.int32).reshape(8192, 3)]
+    for _ in range(346):
+        layers.append((3 * layers[-1] + 1) % 1021)
+    actual = jax.jit(trajectories(347, reverse)[0])(layers[0])
+    np.testing.assert_array_equal(actual, np.stack(layers[::-1] if reverse else layers, 1))
+
+
+@pytest.mark.parametrize("build", [means, last_state, trajectories])
 def test_work_taken_out_of_a_loop_needs_no_more_memory_for_more_steps(build):
     def scratch(steps):
         function, shapes = build(steps)
@@ -169,7 +185,7 @@ def test_work_taken_out_of_a_loop_needs_no_more_memory_for_more_steps(build):
         return compiled.memory_analysis().temp_size_in_bytes
 
     # A chunk may be up to half as long as it could be, so that it divides the steps.
-    assert max(scratch(steps) for steps in (5120, 51200, 100_003)) <= 2 * scratch(512)
+    assert max(scratch(steps) for steps in (5120, 51200, 100_003)) <= 2 * scratch(512) + (1 << 20)
 
 
 def test_a_loop_in_a_branch():

@@ -100,3 +100,16 @@ def test_a_long_sort_takes_launches_by_the_logarithm_of_its_length():
 def test_a_search_puts_nan_last_and_joins_the_zeros(side):
     table, queries = np.sort(awkward_floats(200)), awkward_floats(300)
     np.testing.assert_array_equal(jnp.searchsorted(table, queries, side), np.searchsorted(table, queries, side))
+
+
+@pytest.mark.parametrize("length", [100, 1000])
+def test_a_nan_hides_no_number_from_approx_max_k(length):
+    rows = np.random.default_rng(0).permuted(np.tile(np.arange(length, dtype=np.float32), (100, 1)), axis=1)
+    found = np.asarray(lax.approx_max_k(np.where(rows == 0, np.nan, rows), 5)[0])
+    assert all(set(row) >= set(range(length - 4, length)) for row in found)
+
+
+@pytest.mark.devices("sim", "gpu")
+def test_the_default_order_of_floats_goes_by_radix():
+    plan = frit.explain(jnp.sort, jax.ShapeDtypeStruct((1 << 22,), jnp.float32))
+    assert any("popc" in kernel.code for kernel in plan.kernels)

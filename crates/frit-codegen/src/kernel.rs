@@ -18,6 +18,8 @@ use crate::{remarks, workers};
 /// factor of the best so far.
 const EFFORT: usize = 40_000;
 const PROMISING: f64 = 3.0;
+/// A program's other layouts may have this much more code than the first.
+const MORE_CODE: f64 = 1.5;
 /// A brief loop has little to gain: beyond the first few, a layout is tried for each of so many nanoseconds that it
 /// runs.
 const LEAST_LAYOUTS: usize = 4;
@@ -64,9 +66,10 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
     };
     let most = LEAST_LAYOUTS + (group.estimate().time / TIME_PER_LAYOUT) as usize;
     // Fewer threads for a program only multiply its code.
-    let is_sane =
-        |(_, estimate): &&(Layout, Estimate)| !group.has_programs() || estimate.code <= 1.5 * group.estimate().code;
-    let candidates: Vec<_> = group.layouts.iter().filter(is_sane).take(most).collect();
+    let is_compact = |(_, estimate): &&(Layout, Estimate)| {
+        !group.has_programs() || estimate.code <= MORE_CODE * group.estimate().code
+    };
+    let candidates: Vec<_> = group.layouts.iter().filter(is_compact).take(most).collect();
     let is_promising = |estimate: &Estimate, best: f64| estimate.time <= PROMISING * best.max(group.estimate().time);
 
     // The first few are likely to be wanted whatever the others turn out to be, so they are lowered side by side.
@@ -113,7 +116,7 @@ fn with_layout<'p>(
     target: &Target,
 ) -> Result<Draft> {
     let block_threads = layout.block_threads(&group.axes, target);
-    let blocks = (layout.instances(&group.axes) * layout.group).div_ceil(block_threads);
+    let blocks = layout.instances(&group.axes).saturating_mul(layout.group).div_ceil(block_threads);
     let too_many = |_| Error::Unsupported(format!("a kernel needs {blocks} blocks, and a grid has at most 2^31 - 1"));
     let mut lessons = Lessons::default();
     loop {

@@ -26,7 +26,7 @@ pub fn derive_tree(input: TokenStream) -> TokenStream {
     let (parameters, arguments, bounds) = generics.split_for_impl();
     quote! {
         impl #parameters ::frit::Tree for #ident #arguments #bounds {
-            fn rebuild(&self, __walk: &mut ::frit::Walk<'_>) -> Self {
+            fn rebuild(&self, __walk: &mut ::frit::__private::Walk<'_>) -> Self {
                 Self { #(#fields),* }
             }
         }

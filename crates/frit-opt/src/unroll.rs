@@ -10,7 +10,7 @@ const MAX_TRIPS: u64 = 8;
 /// The most ops that a loop may unroll to, counting the loops inside it as they will be after unrolling.
 const MAX_OPS: usize = 640;
 /// The same for a loop that only counts with its counter, and so has no index to gain.
-const MAX_BLIND_OPS: usize = 160;
+const MAX_OPS_WITHOUT_INDEX: usize = 160;
 
 const MIN_TILE: usize = 1024;
 
@@ -40,7 +40,8 @@ fn choose(program: &Program, region: &Region, scalars: &Scalars, chosen: &mut Fx
                 .iter()
                 .for_each(|op| op.for_each_use(&mut |value| reads += usize::from(value == body.params[counter.carry])));
         }
-        let most = if reads > 1 { MAX_OPS } else { MAX_BLIND_OPS };
+        // One read is that which counts on.
+        let most = if reads > 1 { MAX_OPS } else { MAX_OPS_WITHOUT_INDEX };
         total += match counter.map(|counter| counter.trips) {
             Some(trips) if trips <= 1 || (trips <= MAX_TRIPS && trips as usize * inside <= most) => {
                 chosen.insert(op.results[0], trips);

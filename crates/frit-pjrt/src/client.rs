@@ -39,7 +39,7 @@ pub struct Create {
 pub fn create(args: &mut Create) -> Result<()> {
     let folders = args.options.iter().find_map(|option| option.string_named("nvidia_wheels")).unwrap_or_default();
     let settings = Settings::from_env()?;
-    let found = frit::find(&settings, &split_folders(OsStr::from_bytes(folders)))?;
+    let found = frit::__private::find(&settings, &split_folders(OsStr::from_bytes(folders)))?;
     let devices: Vec<_> = found.into_iter().map(Device::new).collect();
     let device_list = devices.iter().map(|device| device.handle()).collect();
     let memory_list = devices.iter().flat_map(|device| Kind::ALL.iter().map(|&kind| device.memory(kind))).collect();

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use frit::Found;
+use frit::__private::Found;
 use frit_runtime::Pool;
 use frit_types::Result;
 
@@ -84,7 +84,7 @@ impl Device {
 
     pub fn pool(&self, kind: Kind) -> Result<&Pool> {
         let own = &self.open()?.pool;
-        if kind == Kind::Device || own.device().is_host() { Ok(own) } else { frit::host_memory() }
+        if kind == Kind::Device || own.device().is_host() { Ok(own) } else { frit::__private::host_memory() }
     }
 
     pub fn begin_job(&self) -> Result<Running<'_>> {

@@ -99,9 +99,11 @@ pub unsafe extern "C" fn frit_main(
         let args: Vec<_> = Slice::from_raw(argv, argc).iter().filter_map(|&arg| string(arg)).collect();
         (args, string(nvidia_wheels).unwrap_or_default(), string(jax))
     };
-    let host =
-        frit::Host { nvidia_wheels: split_folders(folders), jax: jax.map(|found| found.to_string_lossy().into()) };
-    guard(|| Ok(frit::command(args, &host))).unwrap_or(PANICKED)
+    let host = frit::__private::Host {
+        nvidia_wheels: split_folders(folders),
+        jax: jax.map(|found| found.to_string_lossy().into()),
+    };
+    guard(|| Ok(frit::__private::command(args, &host))).unwrap_or(PANICKED)
 }
 
 /// # Safety

@@ -264,7 +264,13 @@ impl Translation<'_> {
         let dim = dim.ok_or_else(|| damaged("a top-k has no dimension"))?;
         let arrays: Values = self.operands.iter().copied().take(self.declared.len()).collect();
         let types: Vec<_> = arrays.iter().map(|&array| self.ty(array)).collect();
-        let comparator = std::mem::take(&mut self.regions);
+        // Its comparison has no place for NaN, and a sort by it could leave any element anywhere.
+        let mut comparator = std::mem::take(&mut self.regions);
+        for op in comparator.iter_mut().flat_map(|region| &mut region.ops) {
+            if let OpKind::Compare { total, .. } = &mut op.kind {
+                *total = op.operands.first().is_some_and(|&operand| self.program.types[operand].dtype.is_float());
+            }
+        }
         let sorted = self.emit_all(OpKind::Sort { dim: self.tables.natural(dim)? }, &arrays, comparator, &types);
         self.operands = sorted.into_iter().zip(self.declared).map(|(all, ty)| self.corner(all, &ty.shape)).collect();
         Ok(())

@@ -28,6 +28,11 @@ impl Explanation {
     pub fn launches(&self) -> Option<u64> {
         self.launches
     }
+
+    /// A sentence for each loop that is not at thread scope, with what stopped it. The wording may change.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
 }
 
 impl fmt::Display for Explanation {
@@ -63,8 +68,8 @@ impl CompiledKernel {
     }
 
     /// The registers of each thread.
-    pub fn registers(&self) -> Option<u32> {
-        self.0.report.registers
+    pub fn registers(&self) -> Option<usize> {
+        self.0.report.registers.map(|registers| registers as usize)
     }
 
     /// Its shared and local memory.
@@ -73,13 +78,13 @@ impl CompiledKernel {
     }
 
     /// The threads in each of its blocks. On the CPU they are the lanes of a vector.
-    pub fn block_size(&self) -> u32 {
-        self.0.block_threads
+    pub fn block_size(&self) -> usize {
+        self.0.block_threads as usize
     }
 
     /// The largest block that this code could be launched with.
-    pub fn max_threads(&self) -> Option<u32> {
-        self.0.report.max_threads
+    pub fn max_threads(&self) -> Option<usize> {
+        self.0.report.max_threads.map(|threads| threads as usize)
     }
 
     /// The share of a multiprocessor's threads that it keeps resident.

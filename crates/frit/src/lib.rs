@@ -26,6 +26,8 @@ mod wheels;
 
 pub use frit_derive::Tree;
 pub use half::{bf16, f16};
+#[cfg(feature = "ndarray")]
+pub use ndarray;
 
 pub use crate::array::index::{Index, Window, window};
 pub use crate::array::{Array, concatenate, stack};
@@ -39,13 +41,14 @@ pub use crate::program::device;
 pub use crate::random::Key;
 pub use crate::transform::{barrier, checkpoint, grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap};
 pub use crate::tree::{Tree, zip_with};
-// No part of the API: what the derive macro, the JAX plugin and the command line need.
+
+/// No part of the API: what the derive macro, the JAX plugin and the command line need.
 #[doc(hidden)]
-pub use crate::{
-    command::{Host, command},
-    devices::{Found, find, host_memory, open},
-    tree::Walk,
-};
+pub mod __private {
+    pub use crate::command::{Host, command};
+    pub use crate::devices::{Found, find, host_memory, open};
+    pub use crate::tree::Walk;
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]

@@ -8,7 +8,7 @@ use crate::error::{self, Result};
 use crate::trace::{self, Value, require};
 use crate::{Array, Element};
 
-/// What transformations take and return: an [`Array`], or a tuple, array, `Vec`, `Option` or struct of trees.
+/// What transformations take and return: an [`Array`], or a tuple, array, `Vec`, `Option`, `Box` or struct of trees.
 ///
 /// ```
 /// use frit::{Array, Tree};
@@ -57,6 +57,12 @@ impl<A: Tree> Tree for Option<A> {
     fn rebuild(&self, walk: &mut Walk<'_>) -> Self {
         walk.lengths.push(self.is_some().into());
         self.as_ref().map(|tree| tree.rebuild(walk))
+    }
+}
+
+impl<A: Tree> Tree for Box<A> {
+    fn rebuild(&self, walk: &mut Walk<'_>) -> Self {
+        Self::new(A::rebuild(self, walk))
     }
 }
 

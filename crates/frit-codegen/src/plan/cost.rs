@@ -56,7 +56,7 @@ impl Layout {
             Scope::Grid => (self.group / grid_blocks(target)).max(4 * warp).min(most),
             _ if self.group > warp => self.group,
             _ => {
-                let share = self.instances(axes) * self.group / (8 * target.processors as usize);
+                let share = self.instances(axes).saturating_mul(self.group) / (8 * target.processors as usize);
                 share.next_power_of_two().clamp(warp, most.min(4 * warp))
             }
         }
@@ -65,7 +65,7 @@ impl Layout {
     /// What a loop's time is weighed with, so that a near tie goes to less code and less repeated work. A
     /// program of a `Grid` has no tiles that would tell how much code it takes, so it gives that itself.
     pub fn handicap(&self, axes: &[usize], program_code: Option<f64>) -> f64 {
-        let threads = self.instances(axes) * self.group;
+        let threads = self.instances(axes).saturating_mul(self.group);
         let copies: usize =
             self.tile.iter().zip(axes).filter(|(tile, size)| tile < size).map(|(tile, _)| tile).product();
         let code = 0.04 * f64::from(copies.div_ceil(self.group).ilog2())
@@ -116,7 +116,7 @@ pub fn price(code: f64, target: &Target) -> f64 {
 /// The threads of the processor that has most, and the time that it takes to bring in the others, if that pays.
 pub fn busiest(target: &Target, blocks: usize, block_threads: usize, instructions: f64) -> (f64, f64) {
     let [alone, shared] =
-        [blocks, blocks.div_ceil(target.processors as usize)].map(|blocks| (blocks * block_threads) as f64);
+        [blocks, blocks.div_ceil(target.processors as usize)].map(|blocks| blocks as f64 * block_threads as f64);
     let saved = (alone - shared) * instructions / target.costs.lane_rate;
     if saved > target.costs.wake { (shared, target.costs.wake) } else { (alone, 0.0) }
 }
@@ -352,7 +352,7 @@ impl Model<'_> {
             f64::from(target.processor_threads).min(f64::from(target.processor_registers) / needed.min(available));
         let resident =
             resident.min((target.shared_bytes.checked_div(shared).unwrap_or(1 << 10).max(1) * block_threads) as f64);
-        let blocks = (instances * group).div_ceil(block_threads);
+        let blocks = instances.saturating_mul(group).div_ceil(block_threads);
         let (threads_each, wake) = busiest(target, blocks, block_threads, instructions + extra_issue);
         let bounds = [
             wake + threads_each * (instructions + extra_issue) / costs.lane_rate,
@@ -362,6 +362,6 @@ impl Model<'_> {
         let handicap = if tally.has_loop { layout.handicap(axes, tally.has_programs.then_some(code)) } else { 1.0 };
         let time = costs.launch + price(code, target) + blend(bounds) * handicap;
         let memory = bounds[2].max(threads_each * scattered / costs.lane_rate);
-        Estimate { time, memory, code, work: (instances * group) as f64 * instructions, registers }
+        Estimate { time, memory, code, work: instances.saturating_mul(group) as f64 * instructions, registers }
     }
 }

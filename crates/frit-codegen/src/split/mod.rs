@@ -109,7 +109,7 @@ fn runs_along_rows<'p>(graph: &Graph<'p>, op: &Op) -> Option<&'p [usize]> {
     Some(graph.shape(op.operands[0])).filter(|shape| dims == [shape.len().wrapping_sub(1)])
 }
 
-/// How many rows a piece takes, if a reduction is stitched. It is one if the rows themselves are reduced too.
+/// For a stitched reduction, the rows in a piece: a single one if it reduces along the rows too.
 fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>) -> Option<usize> {
     let OpKind::Reduce { dims } = &op.kind else { return None };
     let shape @ [.., rows, length] = graph.shape(op.operands[0]) else { return None };

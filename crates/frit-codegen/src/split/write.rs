@@ -27,7 +27,7 @@ impl Writer<'_> {
 
     pub fn stitch(&mut self, op: &Op, rows: usize) {
         let (OpKind::Reduce { dims }, (arrays, initial)) = (&op.kind, op.operands.split_at(op.results.len())) else {
-            return;
+            unreachable!("only a reduction is stitched");
         };
         let shape = self.types[arrays[0]].shape.clone();
         let last = shape.len() - 1;
@@ -129,7 +129,7 @@ impl Writer<'_> {
     /// Scans each piece, then the pieces' totals, and combines each piece with the total of those before it.
     pub fn scan(&mut self, op: &Op, array: Value, dim: usize, reverse: bool, cut: Cut) -> Value {
         let (ArrayType { dtype, shape }, initial) = (self.types[array].clone(), op.operands[1]);
-        let Some(binary) = simple_combiner(&op.regions[0]) else { return array };
+        let binary = simple_combiner(&op.regions[0]).expect("only such a scan is cut");
         let pieces = self.cut(array, dim, cut, initial);
         let whole = self.types[pieces].shape.clone();
         let mut short = whole.clone();

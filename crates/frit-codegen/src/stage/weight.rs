@@ -10,9 +10,9 @@ use crate::graph::{Graph, is_view};
 const LIGHT: u32 = 12;
 const LIGHT_IF_HUGE: u32 = 30;
 const HUGE: usize = 64 << 20;
-/// So few instructions on one other array are less than writing a value of at least so many bytes.
-const SLIGHT: u32 = 4;
-const SLIGHT_FROM: usize = 1 << 20;
+/// The same for a value that is computed from as much data as it holds, and is so large that writing it costs more.
+const LIGHT_IF_NO_SMALLER: u32 = 4;
+const UNCACHED: usize = 1 << 20;
 
 /// Instructions for one element of an op, or for one step of its reduction.
 pub fn op_cost(graph: &Graph, op: &Op) -> u32 {
@@ -44,7 +44,7 @@ pub fn light_values(graph: &Graph, ops: &[&Op]) -> FxHashSet<Value> {
         } else {
             cost <= LIGHT_IF_HUGE && bytes <= size / 5 * 3
         };
-        if is_light || size >= SLIGHT_FROM && cost <= SLIGHT && bytes <= size + size / 16 {
+        if is_light || size >= UNCACHED && cost <= LIGHT_IF_NO_SMALLER && bytes <= size + size / 16 {
             recipes.insert(op.results[0], (cost, bytes));
         }
     }

@@ -3,6 +3,7 @@
 //! - A product of a streamed value and a fixed one is done before the loop, as one large product.
 //! - A term (see [`super::sums`]) is finished after the loop. If its shares are small, each instance accumulates or
 //!   records its own. Otherwise the loop records the operands, and one product contracts the trips too.
+//! - A large *crosswise* stack, whose layers do not lie together, is written from a block whose layers do.
 //!
 //! A long loop runs in chunks, so that memory does not grow with the trips.
 
@@ -11,24 +12,28 @@ use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction};
 use smallvec::smallvec;
 
 use super::build_loop;
-use super::steps::Counted;
+use super::steps::{Counted, Layers};
 use super::stream::{Chunk, Streams, prefixed};
 use super::sums::{self, Fate, Sum};
+use super::turn::turn_stacks;
 use crate::builder::Builder;
 use crate::fold::Placement;
 use crate::rewrite::{Rewriter, rewrite, simplify};
 use crate::survey::{Survey, any_op};
 
-/// The trips in a chunk, which are enough to pay for its launches, as far as its blocks then take between these many
-/// bytes.
+/// So many trips pay for a chunk's launches. It has more if its blocks would be tiny, and fewer if they would be huge.
 const TRIPS: usize = 256;
-const BYTES: [usize; 2] = [1 << 20, 32 << 20];
+const MIN_BYTES: usize = 1 << 20;
+pub(super) const MAX_BYTES: usize = 32 << 20;
+/// However large the layers of a crosswise stack are, so many are written together.
+const MIN_LAYERS: usize = 8;
 
 /// A product with fewer terms in each sum is cheaper to do than to load, and a smaller matrix stays in registers.
 const MIN_TERMS: usize = 16;
 const MIN_MATRIX: usize = 1024;
 
 pub(crate) fn batch_steps(program: Program) -> Program {
+    let program = turn_stacks(program);
     let survey = Survey::of(&program);
     if !any_op(&program.body, |op| Plan::of(&survey, op).is_some()) {
         return program;
@@ -78,7 +83,9 @@ struct Plan<'p> {
     streams: Streams<'p>,
     products: Vec<Product<'p>>,
     sums: Vec<Sum<'p>>,
-    /// The values of which the loop makes blocks: operands of large terms, and stacked terms, for their shares.
+    /// Each with its carry and its update.
+    crosswise: Vec<(usize, &'p Op, Layers)>,
+    /// The values of which the loop makes blocks: operands of large terms, shares of stacked ones, crosswise layers.
     recorded: Vec<(Value, ArrayType)>,
     /// The trips in a chunk.
     length: usize,
@@ -99,6 +106,17 @@ impl<'p> Plan<'p> {
                 }
             }
         }
+        let crosswise = |carry: usize| {
+            let (update, layers) =
+                streams.counted.output(carry).filter(|_| sums.iter().all(|sum| sum.carry != carry))?;
+            let stack = &survey.types[update.results[0]];
+            let is_apart = stack.shape[..layers.dim].iter().any(|&size| size > 1);
+            (is_apart && stack.bytes() > MAX_BYTES).then_some((carry, update, layers))
+        };
+        let crosswise: Vec<_> = (0..op.results.len()).filter_map(crosswise).collect();
+        recorded.extend(
+            crosswise.iter().map(|(_, update, _)| (update.results[0], survey.types[update.operands[1]].clone())),
+        );
         recorded.sort_by_key(|(value, _)| *value);
         recorded.dedup();
 
@@ -110,11 +128,21 @@ impl<'p> Plan<'p> {
         let types = blocks.map(|&value| &survey.types[value]).chain(recorded.iter().map(|(_, ty)| ty));
         let trips = streams.counted.trips();
         let bytes = types.map(ArrayType::bytes).sum::<usize>().max(1);
-        let most = TRIPS.clamp(BYTES[0] / bytes, BYTES[1] / bytes).min(trips);
+        let most = TRIPS
+            .clamp(MIN_BYTES / bytes, MAX_BYTES / bytes)
+            .max(if crosswise.is_empty() { 0 } else { MIN_LAYERS })
+            .min(trips);
         // A remainder needs a second copy of the loop.
         let length =
             (most / 2 + 1..=most).rev().take(1 << 16).find(|length| trips.is_multiple_of(*length)).unwrap_or(most);
-        (length > 1 && products.len() + sums.len() > 0).then_some(Self { streams, products, sums, recorded, length })
+        (length > 1 && products.len() + sums.len() + crosswise.len() > 0).then_some(Self {
+            streams,
+            products,
+            sums,
+            crosswise,
+            recorded,
+            length,
+        })
     }
 
     /// The sums whose shares the loop carries, after its own carries and in this order.
@@ -155,6 +183,9 @@ impl<'p> Plan<'p> {
         });
         chunk.built.extend(self.recorded.iter().map(|(value, _)| *value).zip(results.drain(state.len()..)));
 
+        for &(carry, update, layers) in &self.crosswise {
+            results[carry] = chunk.write(&mut rewriter.b, results[carry], layers, chunk.built[&update.results[0]]);
+        }
         for sum @ Sum { carry, term, fate } in &self.sums {
             let result = term.op.results[0];
             if let Fate::Stacked { update, layers } = fate {
@@ -210,6 +241,10 @@ impl<'p> Plan<'p> {
                 return Some(smallvec![b.reshape(layer, &ty.shape)]);
             }
             if self.sums.iter().any(|sum| matches!(sum.fate, Fate::Stacked { update, .. } if is_this(update))) {
+                return Some(operands[..1].into());
+            }
+            if self.crosswise.iter().any(|(_, update, _)| is_this(update)) {
+                record(b, result, operands[1]);
                 return Some(operands[..1].into());
             }
             let term = &self.sums.iter().find(|sum| is_this(sum.term.op))?.term;

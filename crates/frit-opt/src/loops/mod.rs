@@ -12,6 +12,7 @@ mod split;
 mod steps;
 mod stream;
 mod sums;
+mod turn;
 
 use frit_ir::{OpKind, Value, Values};
 

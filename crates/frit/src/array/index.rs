@@ -1,7 +1,7 @@
 //! Indexing and updates.
 #![expect(private_bounds, reason = "the trait is sealed")]
 
-use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
+use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo};
 
 use frit_types::{ArrayType, BinaryOp, DType, Dims};
 
@@ -62,6 +62,7 @@ macro_rules! picks {
 picks! {
     [] usize: place => Pick::Place(place);
     [] Range<usize>: range => Pick::Range(range.start, Some(range.end));
+    [] RangeInclusive<usize>: range => Pick::Range(*range.start(), Some(range.end().saturating_add(1)));
     [] RangeFrom<usize>: range => Pick::Range(range.start, None);
     [] RangeTo<usize>: range => Pick::Range(0, Some(range.end));
     [] RangeFull: _ => Pick::Range(0, None);

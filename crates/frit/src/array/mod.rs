@@ -148,9 +148,10 @@ impl<T: Number> Array<T> {
 
 /// The type of a shape that the user has given.
 pub(crate) fn checked_type(dtype: DType, shape: &[usize]) -> Result<ArrayType> {
-    let bytes = shape.iter().try_fold(dtype.bytes(), |bytes, &size| bytes.checked_mul(size.max(1)));
+    let elements = shape.iter().try_fold(1usize, |elements, &size| elements.checked_mul(size.max(1)));
     let ty = ArrayType::new(dtype, shape);
-    require!(bytes.is_some_and(|bytes| isize::try_from(bytes).is_ok()), "{ty} is too large");
+    require!(elements.is_some_and(|elements| elements <= 1 << 56), "{ty} is too large");
+    require!(shape.len() <= 64, "an array has at most 64 axes, not {}", shape.len());
     Ok(ty)
 }
 
@@ -175,6 +176,14 @@ impl<T: Element, const N: usize> From<[T; N]> for Array<T> {
     #[track_caller]
     fn from(elements: [T; N]) -> Self {
         Self::from_slice(&elements, &[N])
+    }
+}
+
+/// A vector.
+impl<T: Element> From<Vec<T>> for Array<T> {
+    #[track_caller]
+    fn from(elements: Vec<T>) -> Self {
+        Self::from(&elements[..])
     }
 }
 

@@ -8,7 +8,7 @@ use std::panic::Location;
 use frit_types::{ArrayType, DType, Direction};
 
 pub use self::reference::{Elements, Ref};
-use crate::error::{Error, Result};
+use crate::error::{self, Error, Result};
 use crate::program::Programs;
 use crate::trace::{self, Prim, Trips, Value, require, types};
 use crate::tree::{self, for_tuples};
@@ -84,9 +84,11 @@ impl<'f, R: Refs> Kernel<'f, R> {
                 for_indices(params[0].convert(DType::I64), count, |i| (self.body)(Array::of(Ok(i)), references));
                 Ok(Vec::new())
             })?;
-            if let Some(inner) = body.nested().iter().find(|node| matches!(node.prim, Prim::Grid { .. })) {
-                return Err(trace::fail_at(inner.site, "a kernel cannot launch another"));
-            }
+            error::all(body.nested().into_iter().map(|node| match node.prim {
+                Prim::Grid { .. } => Err(trace::fail_at(node.site, "a kernel cannot launch another")),
+                Prim::Barrier { in_loops: true } => Err(trace::fail_at(node.site, "a kernel cannot hold a barrier")),
+                _ => Ok(()),
+            }))?;
             trace::set_site(site);
             let grid = Prim::Grid { programs, block_size: self.block_size };
             Ok(trace::bind(grid, operands, vec![body], params[1..].to_vec()))

@@ -1,10 +1,10 @@
 //! Batching: each value that the arguments reach gets a first dimension, with a place for each *member* of the batch.
 
-use frit_types::{ArrayType, Dims};
+use frit_types::{ArrayType, Dims, UnaryOp};
 
 use super::reach::Reach;
 use super::{Env, receivers, refuse};
-use crate::trace::{self, Body, Node, Prim, Product, Value, Windows, stacked};
+use crate::trace::{self, Body, Home, Node, Prim, Product, Value, Windows, stacked};
 
 /// The body's results for each of the `size` members of the arguments.
 pub fn batch(body: &Body, arguments: Vec<Value>, size: usize) -> Vec<Value> {
@@ -82,8 +82,8 @@ impl Batcher {
                 trace::bind(Prim::While, operands, vec![any, masked], types)
             }
             (Prim::Cond, [if_false, if_true]) if self.batched.has(&node.operands[0]) => {
-                let [if_true, if_false] = [if_true, if_false].map(|branch| self.call(branch, vec![], &node.results));
-                choose(&operands[0], if_true, if_false)
+                let otherwise = operands[0].unary(UnaryOp::Not);
+                choose(&operands[0], self.branch(if_true, &operands[0]), self.branch(if_false, &otherwise))
             }
             (Prim::While | Prim::Cond | Prim::Checkpoint | Prim::Barrier { .. }, bodies) => {
                 let batch = |(position, body): (usize, &Body)| {
@@ -100,6 +100,22 @@ impl Batcher {
             }
             _ => vec![self.rule(node, operands)],
         }
+    }
+
+    /// A branch for all members, of which only some take it. It may give the others NaN, and so derivatives reach it
+    /// only in those that do.
+    fn branch(&self, body: &Body, is_taken: &Value) -> Vec<Value> {
+        let may_vary = |old: &Value| old.ty.dtype.is_float() && matches!(self.env.get(old).home, Home::Frame(_));
+        let inputs: Vec<Value> =
+            body.captured().into_iter().filter(|old| self.batched.has(old) || may_vary(old)).cloned().collect();
+        let mut inner = Self { batched: Reach::of_data(body, &inputs), env: self.env.clone(), size: self.size };
+        let guard = |old: &Value| {
+            let new = self.members(old);
+            if may_vary(old) { is_taken.extend(new.shape()).select(&new, new.apply(Prim::StopGradient)) } else { new }
+        };
+        inner.env.set(&inputs, inputs.iter().map(guard));
+        inner.run(body, Vec::new());
+        body.results.iter().map(|result| inner.members(result)).collect()
     }
 
     /// `x` are the operands as they are: with a batch dimension, or without.

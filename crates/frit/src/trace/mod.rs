@@ -68,7 +68,10 @@ pub fn site() -> Site {
 
 /// Puts what follows down to this place in the user's source.
 pub fn set_site(site: Site) {
-    TRACER.with_borrow_mut(|tracer| tracer.site = site);
+    // A function that is passed by name has Rust's library for its caller, and the last place before that says more.
+    if !(site.file().contains("/library/core/src/") && is_tracing()) {
+        TRACER.with_borrow_mut(|tracer| tracer.site = site);
+    }
 }
 
 pub fn fail(message: impl Display) -> Error {

@@ -66,6 +66,8 @@ pub const ELEMENTWISE: &[Function] = functions! {
     "a a a": |x, y, z| (x.lt(0.75) ^ !y.ge(z) & x.is_finite()).select(y, z);
     "a a": |x, y| ((places(x) << 2 | places(y)) >> 1).cast::<f64>() * x;
     "a -": |x, y| Key::new((y * 99.0).cast::<u64>()).normal::<f64>(x.shape()) * x;
+    "a -": |x, y| Key::new((y * 99.0).cast::<u64>()).fold_in(7).integers(x.shape(), 0..9).cast::<f64>() * x;
+    "a a": |x, y| (places(x).eq(places(y)) | places(x).ne(1) & x.le(y)).select(x, y);
 };
 
 pub const STRUCTURAL: &[Function] = functions! {
@@ -86,6 +88,8 @@ pub const STRUCTURAL: &[Function] = functions! {
     "abc": |x| x.sum_axis(1) + x.mean();
     "ab": |x| x.max_axis(0) + x.max();
     "ab": |x| x.min_axis(1);
+    "ab": |x| x.mean_axis(0) + x.min();
+    "ab": |x| x.sum_axis(1) * (x.gt(1.0).any_axis(1) ^ x.gt(1.2).any() ^ x.gt(0.3).all()).cast::<f64>();
     "ab": |x| x.at((x.argmax(0), x.argmin(0))) * x.gt(0.5).all_axis(0).cast::<f64>();
     "ab": |x| x.cumsum(1);
     "aa": |x| x.diagonal();
@@ -107,6 +111,7 @@ pub const CONTROL: &[Function] = functions! {
     "a a": |x, y| barrier((x.sin(), y.clone())).0 * y;
     "a a": |x, y| checkpoint(|x: F| (&x * y).sin() * x)(x.exp());
     "a a -": |x, y, z| cond(z.lt(0.75), || x * y, || y.sin());
+    "- -": |x, y| cond(x.gt(0.75), || ((x - 0.75) * y).ln_1p() * (x - 0.7).sqrt(), || (0.8 - x).sqrt() * y);
     "a a -": |x, y, z| cond(z.ge(0.75), || x.clone(), || Array::zeros(y.shape()));
     "a -": |x, y| fori_loop(0..3, (x.clone(), x.ln()), |i, (u, v)| (v * y + i.cast::<f64>(), u.sin())).0;
     "b ab -": |x, y, z| {

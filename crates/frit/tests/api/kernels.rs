@@ -134,7 +134,7 @@ fn a_block_size_is_kept_or_refused_with_both_numbers() {
         let kernel = Kernel::new(row_sums).with_block_size(threads);
         assert_is(kernel.launch(70, arrays.clone()).unwrap().1, &[70], &[200; 70]);
         let compiled = kernel.compile(70, &arrays).unwrap();
-        assert!(is_cpu() || compiled.block_size() == threads as u32, "{compiled}");
+        assert!(is_cpu() || compiled.block_size() == threads, "{compiled}");
         assert!(compiled.max_threads().is_none_or(|most| most >= compiled.block_size()), "{compiled}");
     }
     for (threads, limit) in [(2048, "1024"), (48, "32"), (0, "32")] {
@@ -182,4 +182,22 @@ fn the_default_block_has_the_best_occupancy() {
     let asked = [32, 64, 128].map(|threads| occupancy(Kernel::new(shuffle).with_block_size(threads)));
     let (chosen, best) = (occupancy(Kernel::new(shuffle)), asked.into_iter().fold(0.0, f64::max));
     assert!(chosen >= best && asked.iter().any(|&other| other < best), "{chosen} and {asked:?}");
+}
+
+#[test]
+fn a_loop_that_runs_off_its_array_ends_with_an_error() {
+    let search = Kernel::new(|i, (a, found): (Ref<f32>, Ref<i64>)| {
+        found.at(0).store(frit::while_loop(i, |j| a.at(j).load().eq(0.0), |j| j + 1));
+    });
+    let error = search.launch(1, (Array::zeros(&[3]), Array::zeros(&[1]))).unwrap_err();
+    assert!(error.to_string().contains("outside f32[3]"), "{error}");
+}
+
+#[test]
+fn a_kernel_may_hold_a_checkpoint_but_no_barrier() {
+    let slope = frit::grad(frit::checkpoint(|x: Array<f32>| &x * &x));
+    let slopes = Kernel::new(|i, x: Ref<f32>| x.at(&i).store(slope(x.at(&i).load())));
+    assert_eq!(slopes.launch(2, vec![1.0, 3.0].into()).unwrap().to_vec().unwrap(), [2.0, 6.0]);
+    let stopped = Kernel::new(|i, x: Ref<f32>| x.at(&i).store(frit::barrier(x.at(&i).load())));
+    assert!(stopped.launch(1, [1.0].into()).unwrap_err().to_string().contains("cannot hold a barrier"));
 }

@@ -130,3 +130,18 @@ fn a_panic_in_a_trace_leaves_the_thread_usable() {
     assert!(std::panic::catch_unwind(|| error_of(|x| x.at(9).shape()[0].to_string().is_empty().then_some(x))).is_err());
     assert_eq!((F::from(1.0) + 1.0).to_scalar(), Ok(2.0));
 }
+
+#[test]
+fn a_function_that_is_passed_by_name_still_blames_this_file() {
+    let sum = frit::jit(|x: [frit::Array<f32>; 2]| x.into_iter().reduce(std::ops::Add::add));
+    let error = sum.call([frit::Array::zeros(&[2]), frit::Array::zeros(&[3])]).unwrap_err();
+    assert!(error.findings().all(|(at, _)| at.file() == file!()), "{error}");
+}
+
+#[test]
+fn shapes_past_the_limits_are_refused() {
+    for (shape, why) in [(&[1 << 60][..], "too large"), (&[1; 65], "64 axes"), (&[1 << 56], "")] {
+        let message = frit::Array::<f32>::zeros(shape).wait().unwrap_err().to_string();
+        assert!(message.contains(why) && !message.contains("bug"), "{message}");
+    }
+}

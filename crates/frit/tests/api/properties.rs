@@ -126,6 +126,20 @@ impl Trial {
             assert_close(&what, &mapped.to_vec().unwrap(), &looped.collect::<Vec<_>>(), 1e-12);
         }
     }
+
+    /// The gradient of a mapped function, whose first argument has members and whose others are shared.
+    fn check_gradient_of_vmap(&mut self) {
+        let points = [(); 4].map(|()| self.point());
+        let mut x = self.upload(&points[0]);
+        x[0] = frit::stack(&points.each_ref().map(|point| self.upload(point).remove(0)));
+        let member = |x: &[F], k: usize| self.scalar(&[&[x[0].at(k)], &x[1..]].concat());
+        let mapped = grad(|x: Vec<F>| map_some(1, x, &|x| self.scalar(&x)).sum());
+        let looped = grad(|x: Vec<F>| (1..points.len()).fold(member(&x, 0), |sum, k| sum + member(&x, k)));
+        let (mapped, looped) = jit(|x: Vec<F>| (mapped(x.clone()), looped(x))).call(x).unwrap();
+        for (mapped, looped) in mapped.iter().zip(looped) {
+            assert_close(self.function.name, &mapped.to_vec().unwrap(), &looped.to_vec().unwrap(), 1e-11);
+        }
+    }
 }
 
 /// Maps the arguments whose bits are set.
@@ -159,6 +173,8 @@ macro_rules! properties {
             #[test]
             fn vmap_matches_a_loop() {
                 trials($functions, $reverses).for_each(|mut trial| trial.check_vmap());
+                let reversible = trials($functions, $reverses).filter(|trial| trial.reverses);
+                reversible.for_each(|mut trial| trial.check_gradient_of_vmap());
             }
         }
     )*};
@@ -170,4 +186,30 @@ properties! {
     solves: SOLVES, true;
     control: CONTROL, true;
     while_loops: WHILE_LOOPS, false;
+}
+
+/// Finite differences cannot check what rounds to `f32` or stops derivatives, so each of those has a twin that they
+/// can.
+#[test]
+fn functions_that_differences_miss_match_their_twins() {
+    type Twin = fn(&F, &F) -> F;
+    let twins: [[Twin; 2]; 3] = [
+        [|x, _| x.cast::<f32>().sin().cast(), |x, _| x.sin()],
+        [|x, _| x.cast::<f32>().matmul_fast(x.cast::<f32>().t()).cast(), |x, _| x.matmul(x.t())],
+        [|x, _| x.exp().stop_gradient() * x, |x, fixed| fixed.exp() * x],
+    ];
+    for (k, pair) in twins.into_iter().enumerate() {
+        let orders = pair.map(|f| {
+            let at = move |fixed: F| {
+                let first = |x: F| frit::vjp(|x: F| f(&x, &fixed).sin(), x, fixed.clone()).1;
+                let second = |x: F| jvp(first, x, fixed.clone()).1;
+                let third = grad(|x: F| second(x).sum());
+                frit::stack(&[f(&fixed, &fixed), first(fixed.clone()), second(fixed.clone()), third(fixed.clone())])
+            };
+            let points = (Array::arange(12) * 0.07 + 0.1).reshape(&[3, 2, 2]);
+            let looped = frit::stack(&[0, 1, 2].map(|member| jit(at).call(points.at(member)).unwrap()));
+            [jit(vmap(at)).call(points).unwrap(), looped].map(|results| results.to_vec().unwrap())
+        });
+        orders[0].iter().for_each(|own| assert_close(&format!("twins {k}"), own, &orders[1][1], 1e-4));
+    }
 }

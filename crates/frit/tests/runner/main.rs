@@ -85,7 +85,7 @@ fn files() -> Verdict<Vec<PathBuf>> {
 impl Devices {
     fn open() -> Result<Self> {
         let settings = Settings { strict: true, ..Settings::from_env()? };
-        let open = |device| frit::open(&Settings { device, ..settings.clone() }, &[]);
+        let open = |device| frit::__private::open(&Settings { device, ..settings.clone() }, &[]);
         let simulate = |sm| Pool::new(Arc::new(SimDevice::new(Target::nvidia(sm))));
         let gpu = if settings.device == DeviceChoice::Gpu { DeviceChoice::Gpu } else { DeviceChoice::Sim };
         let choice = frit_cuda::AssemblerChoice::Ptxas;

@@ -179,7 +179,7 @@ impl Merger<'_> {
     /// Sorts the rows of matrices.
     fn sort_long(&self, b: &mut Builder, arrays: &[Value]) -> Values {
         let cut = Tiles::of(b, arrays[0], self.tile);
-        let (rows, length, tiles, unsigned) = (cut.rows, cut.length, cut.count(), cut.unsigned());
+        let (rows, length, tiles, unsigned) = (cut.rows, cut.length, cut.per_row(), cut.unsigned());
         let sorted = cut.make(b, arrays, |b, tile| {
             let elements = cut.load(b, arrays, tile);
             self.sort_tile(b, &elements, tile.count)

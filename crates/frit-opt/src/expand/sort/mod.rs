@@ -30,7 +30,7 @@ const MIN_MERGED: usize = 1 << 13;
 
 #[derive(Clone, Copy)]
 pub(super) struct Sorter {
-    /// How many share a tile of a merge.
+    /// How many can share a tile. A merge makes do with any number, and a radix sort needs a GPU's.
     pub threads: usize,
 }
 
@@ -41,7 +41,7 @@ impl Sorter {
     /// Sorts so that the first `wanted` elements of each row are right.
     pub fn sort(self, b: &mut Builder, arrays: &[Value], dim: usize, order: &Order, wanted: usize) -> Values {
         let shape = b.shape(arrays[0]);
-        if !select::pays(shape[dim], wanted) {
+        if !select::pays(shape[dim], wanted) || !order.seems_strict(b) {
             return self.whole(b, arrays, dim, order);
         }
         let first = along_last(b, arrays, dim, |b, arrays| select::first(b, self, arrays, order, wanted));

@@ -112,7 +112,7 @@ impl<'a> Order<'a> {
             {
                 return Some(Ranking { is_descending, is_nan_last: false });
             }
-            // `!(low >= high) & (low == low)`, which is what JAX's comparator folds to.
+            // `!(low >= high) & (low == low)`, which is what `fold::with_nan_last` makes of JAX's comparator.
             let both = b.node(result).filter(|node| node.kind == OpKind::Binary(BinaryOp::And))?;
             let is_below = |&value: &Value| {
                 let negation = b.node(value).filter(|node| node.kind == OpKind::Unary(UnaryOp::Not));

@@ -35,7 +35,7 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Value
     let passes = width.div_ceil(MAX_DIGIT_BITS);
     b.repeat(passes as usize, arrays, |b, pass, arrays| {
         let digit = Digit { ranking, pass, bits: width.div_ceil(passes) };
-        let (values, table) = (digit.values(), [tiles.rows, tiles.count() * digit.values()]);
+        let (values, table) = (digit.values(), [tiles.rows, tiles.per_row() * digit.values()]);
         let counts = tiles.fill(b, &[ArrayType::new(DType::I32, &table)], |b, tile, counts| {
             let keys = tiles.load(b, &arrays[..1], tile)[0];
             let digits = digit.of_tile(b, keys, tile);
@@ -44,7 +44,7 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Value
                 (scatter(b, values, digits, ones, add), b.formula([tile.number], |[n]| [n * values as i64])[0]);
             smallvec![store_run(b, counts[0], own, [tile.row, first])]
         });
-        let counts = b.reshape(counts[0], &[tiles.rows, tiles.count(), values]);
+        let counts = b.reshape(counts[0], &[tiles.rows, tiles.per_row(), values]);
         let running = running_sum(b, counts, 1);
         tiles.fill(b, &b.types(arrays), |b, tile, sorted| {
             let elements = tiles.load(b, arrays, tile);
@@ -53,7 +53,7 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Value
             let staged: Values = elements.into_iter().map(|array| scatter(b, TILE, places, array, None)).collect();
 
             // A share ends after all lower values, and after its own value in the tiles so far.
-            let (zero, last) = (b.full_like(tile.row, 0.0), b.full_like(tile.row, tiles.count() as f64 - 1.0));
+            let (zero, last) = (b.full_like(tile.row, 0.0), b.full_like(tile.row, tiles.per_row() as f64 - 1.0));
             let [so_far, totals] = [tile.number, last].map(|number| {
                 let sums = b.dynamic_slice(running, &[tile.row, number, zero], &[1, 1, values]);
                 b.reshape(sums, &[values])

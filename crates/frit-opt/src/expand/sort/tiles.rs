@@ -31,8 +31,7 @@ impl Tiles {
         Self { rows: shape[0], length: shape[1], size }
     }
 
-    /// In one row.
-    pub fn count(self) -> usize {
+    pub fn per_row(self) -> usize {
         self.length.div_ceil(self.size)
     }
 
@@ -51,18 +50,18 @@ impl Tiles {
         let program = b.region(&[&[ArrayType::scalar(DType::I32)], types].concat(), |b, params| {
             let program = b.convert(params[0], index_type(self.rows * self.length));
             let [row, number, first, count] = b.formula([program], |[program]| {
-                let number = program.binary(BinaryOp::Remainder, self.count() as i64);
+                let number = program.binary(BinaryOp::Remainder, self.per_row() as i64);
                 let first = number * self.size as i64;
                 let count = match self.length % self.size {
                     0 => first.like(self.size as i64),
                     _ => (first.like(self.length as i64) - first).min(self.size as i64),
                 };
-                [program / self.count() as i64, number, first, count.to(DType::U32)]
+                [program / self.per_row() as i64, number, first, count.to(DType::U32)]
             });
             store(b, Tile { row, number, first, count }, &params[1..])
         });
         let blank: Values = types.iter().map(|ty| b.splat(ty.clone(), 0)).collect();
-        let kind = OpKind::Grid { programs: self.rows * self.count(), fresh: (0..types.len()).collect() };
+        let kind = OpKind::Grid { programs: self.rows * self.per_row(), fresh: (0..types.len()).collect() };
         b.emit(kind, &blank, vec![program], types)
     }
 

@@ -90,7 +90,11 @@ impl Lowering {
     pub(super) fn while_loop(&mut self, node: &Node, x: Vec<Ir>) -> Vec<Ir> {
         let (test, step) = (&node.bodies[0], &node.bodies[1]);
         if !test.nodes.iter().any(Node::has_effects) {
-            return self.repeat(node, x, |this, x| this.inline(test, x)[0], |this, x| this.inline(step, x));
+            let test = |this: &mut Self, x: &[Ir]| {
+                let answer = this.inline(test, x)[0];
+                this.unless_failed(answer)
+            };
+            return self.repeat(node, x, test, |this, x| this.inline(step, x));
         }
         // A condition can change nothing, so this test comes before the loop and ends each trip, and its answer is
         // carried.
@@ -100,7 +104,16 @@ impl Lowering {
             let next = this.inline(step, &x[..answer]);
             tested(this, next)
         };
-        self.repeat(node, initial, |_, x| x[answer], step)
+        self.repeat(node, initial, |this, x| this.unless_failed(x[answer]), step)
+    }
+
+    /// A program whose check has failed goes on with made-up elements, on which a loop might never end.
+    fn unless_failed(&mut self, goes_on: Ir) -> Ir {
+        let Some(&own) = self.values.get(&VERDICT).filter(|&&verdict| self.ty(verdict).rank() == 0) else {
+            return goes_on;
+        };
+        let is_sound = self.compare(Direction::Eq, own, 0.0);
+        self.op(OpKind::Binary(BinaryOp::And), &[goes_on, is_sound], self.ty(goes_on))
     }
 
     pub(super) fn cond(&mut self, node: &Node, predicate: Ir) -> Vec<Ir> {
@@ -132,7 +145,9 @@ impl Lowering {
             this.set(&changed, &params[1..]);
             let (zero, loc) = (this.number(DType::I32, 0.0), this.loc);
             let shared = changed.contains(&VERDICT).then(|| this.values.insert(VERDICT, zero)).flatten();
+            this.loop_depth += 1;
             this.inline(body, &params[..1]);
+            this.loop_depth -= 1;
             if let Some(shared) = shared {
                 this.loc = loc;
                 let own = this.values[&VERDICT];

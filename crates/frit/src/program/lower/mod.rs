@@ -43,6 +43,7 @@ struct Lowering {
     locs: FxHashMap<Site, Loc>,
     locations: Locations,
     checks: Vec<Error>,
+    /// A kernel counts as a loop.
     loop_depth: usize,
 }
 
