@@ -165,15 +165,15 @@ def trajectories(steps, reverse=False):
     def step(x, _):
         return (3 * x + 1) % 1021, x
 
-    return jax.vmap(lambda x: lax.scan(step, x, length=steps, reverse=reverse)[1]), [(8192, 3)]
+    return jax.vmap(lambda x: lax.scan(step, x, length=steps, reverse=reverse)[1]), [(6000, 3)]
 
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_large_trajectories_come_out_in_order(reverse):
-    layers = [np.arange(8192 * 3, dtype=np.int32).reshape(8192, 3)]
-    for _ in range(346):
+    layers = [np.arange(6000 * 3, dtype=np.int32).reshape(6000, 3)]
+    for _ in range(540):
         layers.append((3 * layers[-1] + 1) % 1021)
-    actual = jax.jit(trajectories(347, reverse)[0])(layers[0])
+    actual = jax.jit(trajectories(541, reverse)[0])(layers[0])
     np.testing.assert_array_equal(actual, np.stack(layers[::-1] if reverse else layers, 1))
 
 

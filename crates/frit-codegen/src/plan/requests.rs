@@ -43,9 +43,15 @@ impl Model<'_> {
         let split =
             (0..axes.len()).rev().map(|a| (axes[a] / layout.tile[a], usize::from(access.strides[a]) * layout.tile[a]));
         let (mut lanes, mut rows, mut span) = (warp, 1, run);
-        // A group's lanes are neighbours only as far as its tile is wide.
-        let narrow = (0..axes.len().min(AXES))
-            .filter(|&axis| access.strides[axis] == 1 && (2..axes[axis]).contains(&layout.tile[axis]));
+        // A group's lanes are neighbours only as far as its tile is wide, or a short axis that no other continues.
+        let tiled = || (0..axes.len().min(AXES)).filter(|&axis| layout.tile[axis] > 1 && access.strides[axis] > 0);
+        let is_broken_off = |size: usize| {
+            let mut others =
+                tiled().map(|axis| usize::from(access.strides[axis])).filter(|&stride| stride > 1).peekable();
+            size < 8 && others.peek().is_some() && others.all(|stride| stride > size)
+        };
+        let narrow = tiled()
+            .filter(|&axis| access.strides[axis] == 1 && (layout.tile[axis] < axes[axis] || is_broken_off(axes[axis])));
         let beside = narrow
             .map(|axis| layout.tile[axis].div_ceil(run))
             .min()

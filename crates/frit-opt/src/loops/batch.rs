@@ -22,11 +22,9 @@ use crate::rewrite::{Rewriter, rewrite, simplify};
 use crate::survey::{Survey, any_op};
 
 /// So many trips pay for a chunk's launches. It has more if its blocks would be tiny, and fewer if they would be huge.
-const TRIPS: usize = 256;
+pub(super) const TRIPS: usize = 256;
 const MIN_BYTES: usize = 1 << 20;
 pub(super) const MAX_BYTES: usize = 32 << 20;
-/// However large the layers of a crosswise stack are, so many are written together.
-const MIN_LAYERS: usize = 8;
 
 /// A product with fewer terms in each sum is cheaper to do than to load, and a smaller matrix stays in registers.
 const MIN_TERMS: usize = 16;
@@ -111,7 +109,8 @@ impl<'p> Plan<'p> {
                 streams.counted.output(carry).filter(|_| sums.iter().all(|sum| sum.carry != carry))?;
             let stack = &survey.types[update.results[0]];
             let is_apart = stack.shape[..layers.dim].iter().any(|&size| size > 1);
-            (is_apart && stack.bytes() > MAX_BYTES).then_some((carry, update, layers))
+            (is_apart && stack.bytes() > MAX_BYTES && streams.counted.trips() > TRIPS)
+                .then_some((carry, update, layers))
         };
         let crosswise: Vec<_> = (0..op.results.len()).filter_map(crosswise).collect();
         recorded.extend(
@@ -128,9 +127,10 @@ impl<'p> Plan<'p> {
         let types = blocks.map(|&value| &survey.types[value]).chain(recorded.iter().map(|(_, ty)| ty));
         let trips = streams.counted.trips();
         let bytes = types.map(ArrayType::bytes).sum::<usize>().max(1);
+        // Short runs of a crosswise stack would be slow to write.
         let most = TRIPS
             .clamp(MIN_BYTES / bytes, MAX_BYTES / bytes)
-            .max(if crosswise.is_empty() { 0 } else { MIN_LAYERS })
+            .max(if crosswise.is_empty() { 0 } else { TRIPS })
             .min(trips);
         // A remainder needs a second copy of the loop.
         let length =

@@ -16,10 +16,7 @@ pub(crate) fn drop_fills(mut program: Program) -> Program {
             stacks.extend(fresh.iter().map(|&array| op.results[array]));
         }
         let Some(counted) = Counted::of(&survey, op) else { return };
-        for (carry, &result) in op.results.iter().enumerate() {
-            let layers = counted.output(carry).map(|(_, layers)| survey.types[result].shape[layers.dim]);
-            stacks.extend((layers == Some(counted.trips())).then_some(result));
-        }
+        stacks.extend((0..op.results.len()).filter(|&carry| counted.overwrites(carry)).map(|carry| op.results[carry]));
     });
     if !stacks.is_empty() {
         undefine(&mut program.body, &mut program.types, &stacks);

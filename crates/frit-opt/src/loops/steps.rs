@@ -1,7 +1,7 @@
 //! Counted loops, and the *stacks* that they go through: arrays of which each trip reads or writes one *layer*.
 
 use frit_ir::{Counter, Op, OpKind, Region, Value};
-use frit_types::BinaryOp;
+use frit_types::{BinaryOp, DType};
 
 use crate::fold::Range;
 use crate::survey::Survey;
@@ -36,11 +36,24 @@ impl<'p> Counted<'p> {
 
     /// The update that writes a layer of a carry in each trip, if nothing else in the loop looks at that carry.
     pub fn output(&self, carry: usize) -> Option<(&'p Op, Layers)> {
+        let update = self.sole_update(carry)?;
+        Some((update, self.layers(update.results[0], update.operands[1], &update.operands[2..])?))
+    }
+
+    /// Whether the loop writes all of a carry, a layer or several at a time, and reads none of it.
+    pub fn overwrites(&self, carry: usize) -> bool {
+        self.sole_update(carry).is_some_and(|update| {
+            let stack = update.results[0];
+            let runs = self.runs(stack, update.operands[1], &update.operands[2..]);
+            runs.is_some_and(|(layers, length)| length * self.trips() == self.survey.types[stack].shape[layers.dim])
+        })
+    }
+
+    fn sole_update(&self, carry: usize) -> Option<&'p Op> {
         let (survey, next) = (self.survey, self.body.results[carry]);
         let update = survey.definition(next).filter(|op| op.kind == OpKind::DynamicUpdateSlice)?;
-        let is_only_use = update.operands[0] == self.body.params[carry] && survey.uses[next] == 1;
-        let layers = self.layers(next, update.operands[1], &update.operands[2..])?;
-        (is_only_use && self.is_used_once(carry)).then_some((update, layers))
+        (update.operands[0] == self.body.params[carry] && survey.uses[next] == 1 && self.is_used_once(carry))
+            .then_some(update)
     }
 
     pub fn is_used_once(&self, carry: usize) -> bool {
@@ -49,14 +62,22 @@ impl<'p> Counted<'p> {
 
     /// The layers that a window of a stack is, if it moves by one in each trip and stays in bounds.
     pub fn layers(&self, stack: Value, window: Value, starts: &[Value]) -> Option<Layers> {
+        self.runs(stack, window, starts).filter(|&(_, length)| length == 1).map(|(layers, _)| layers)
+    }
+
+    /// The same for a window that moves by its own length, which it also gives.
+    fn runs(&self, stack: Value, window: Value, starts: &[Value]) -> Option<(Layers, usize)> {
         let (whole, window) = (&self.survey.types[stack].shape, &self.survey.types[window].shape);
         let mut partial = (0..whole.len()).filter(|&dim| window[dim] != whole[dim]);
         let (Some(dim), None) = (partial.next(), partial.next()) else { return None };
         let (first, step) = self.progression(starts[dim], MAX_DEPTH)?;
         let visited = Range::between(first, first + step * (self.trips() as i128 - 1));
-        let bounds = [Range::between(0, whole[dim] as i128 - 1), Range::of_type(self.survey.types[starts[dim]].dtype)];
-        let fits = window[dim] == 1 && step.abs() == 1 && bounds.iter().all(|bounds| bounds.contains(visited));
-        fits.then_some(Layers { dim, first: first as usize, downwards: step < 0 })
+        let bounds = [
+            Range::between(0, (whole[dim] - window[dim]) as i128),
+            Range::of_type(self.survey.types[starts[dim]].dtype),
+        ];
+        let fits = step.abs() == window[dim] as i128 && bounds.iter().all(|bounds| bounds.contains(visited));
+        fits.then_some((Layers { dim, first: first as usize, downwards: step < 0 }, window[dim]))
     }
 
     /// An integer's value in the first trip, and what each trip adds to it.
@@ -68,12 +89,25 @@ impl<'p> Counted<'p> {
             return Some((dtype.integer(bits), 0));
         }
         let op = self.survey.definition(value)?;
+        let operand = |k: usize| self.progression(op.operands[k], depth.checked_sub(1)?);
+        // Only a value that never wraps around is the same in a wider type, or small enough to multiply.
+        let exact = |k: usize| {
+            let dtype = Some(self.survey.types[op.operands[k]].dtype).filter(|dtype| dtype.is_integer())?;
+            let (first, step) = operand(k)?;
+            let visited = Range::between(first, first.checked_add(step.checked_mul(self.trips() as i128 - 1)?)?);
+            [DType::I32, dtype].iter().all(|&dtype| Range::of_type(dtype).contains(visited)).then_some((first, step))
+        };
         let sign = match op.kind {
             OpKind::Binary(BinaryOp::Add) => 1,
             OpKind::Binary(BinaryOp::Subtract) => -1,
+            OpKind::Binary(BinaryOp::Multiply) => {
+                let ((first, step), (factor, 0)) = (exact(0)?, exact(1)?) else { return None };
+                return Some((first * factor, step * factor));
+            }
+            OpKind::Convert => return exact(0),
             _ => return None,
         };
-        let [x, y] = [0, 1].map(|k| self.progression(op.operands[k], depth.checked_sub(1)?));
+        let [x, y] = [0, 1].map(operand);
         x.zip(y).map(|(x, y)| (x.0 + sign * y.0, x.1 + sign * y.1))
     }
 }

@@ -8,7 +8,7 @@ use frit_types::Dims;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-use super::batch::MAX_BYTES;
+use super::batch::{MAX_BYTES, TRIPS};
 use super::build_loop;
 use super::steps::Counted;
 use crate::builder::Builder;
@@ -20,7 +20,8 @@ pub(super) fn turn_stacks(program: Program) -> Program {
     program.body.walk(&mut |op| {
         let (OpKind::Transpose { permutation }, &[stack]) = (&op.kind, &op.operands[..]) else { return };
         let is_output = || {
-            let counted = Counted::of(&survey, survey.definition(stack)?)?;
+            let counted =
+                Counted::of(&survey, survey.definition(stack)?).filter(|counted| counted.trips() > 2 * TRIPS)?;
             counted.output(counted.op.results.iter().position(|&result| result == stack)?)
         };
         if survey.uses[stack] == 1 && survey.types[stack].bytes() > MAX_BYTES && is_output().is_some() {
