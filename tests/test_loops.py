@@ -161,23 +161,22 @@ def last_state(steps):
     return run, [(32, 128), (128, 128), (256, 128), (steps, 256, 32)]
 
 
-def trajectories(steps, reverse=False):
+@pytest.mark.devices("cpu", "gpu")
+@pytest.mark.parametrize(("steps", "reverse"), [(2048, False), (2053, True)])
+def test_huge_trajectories_are_held_once_and_in_order(steps, reverse):
     def step(x, _):
         return (3 * x + 1) % 1021, x
 
-    return jax.vmap(lambda x: lax.scan(step, x, length=steps, reverse=reverse)[1]), [(6000, 3)]
+    start = np.arange(44_000 * 3, dtype=np.int32).reshape(-1, 3)
+    compiled = jax.jit(jax.vmap(lambda x: lax.scan(step, x, length=steps, reverse=reverse)[1])).lower(start).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 300 * start.nbytes
+    layers = [start[::997]]
+    for _ in range(steps - 1):
+        layers.append(step(layers[-1], None)[0])
+    np.testing.assert_array_equal(compiled(start)[::997], np.stack(layers[::-1] if reverse else layers, 1))
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-def test_large_trajectories_come_out_in_order(reverse):
-    layers = [np.arange(6000 * 3, dtype=np.int32).reshape(6000, 3)]
-    for _ in range(540):
-        layers.append((3 * layers[-1] + 1) % 1021)
-    actual = jax.jit(trajectories(541, reverse)[0])(layers[0])
-    np.testing.assert_array_equal(actual, np.stack(layers[::-1] if reverse else layers, 1))
-
-
-@pytest.mark.parametrize("build", [means, last_state, trajectories])
+@pytest.mark.parametrize("build", [means, last_state])
 def test_work_taken_out_of_a_loop_needs_no_more_memory_for_more_steps(build):
     def scratch(steps):
         function, shapes = build(steps)
@@ -185,7 +184,7 @@ def test_work_taken_out_of_a_loop_needs_no_more_memory_for_more_steps(build):
         return compiled.memory_analysis().temp_size_in_bytes
 
     # A chunk may be up to half as long as it could be, so that it divides the steps.
-    assert max(scratch(steps) for steps in (5120, 51200, 100_003)) <= 2 * scratch(512) + (1 << 20)
+    assert max(scratch(steps) for steps in (5120, 51200, 100_003)) <= 2 * scratch(512)
 
 
 def test_a_loop_in_a_branch():

@@ -15,7 +15,7 @@ use super::unroll::{define, unroll};
 const MAX_VALUES: usize = 24;
 const MIN_TRIPS: usize = 16;
 /// The most statements in a joined trip, and the fewest such trips.
-const MAX_STATEMENTS: usize = 1500;
+const MAX_STATEMENTS: usize = 700;
 const MIN_ROUNDS: usize = 4;
 /// How much longer a load takes when it misses the cache.
 const MISS: f64 = 3.0;

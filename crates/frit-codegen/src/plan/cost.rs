@@ -18,7 +18,7 @@ pub const REPLICATED: usize = 4;
 /// Instructions that each thread spends on finding its place.
 const PROLOGUE: f64 = 16.0;
 /// So much code is as dear as a launch, and twice as much as four.
-const CODE_PER_LAUNCH: f64 = 700.0;
+const CODE_PER_LAUNCH: f64 = 500.0;
 /// Up to this much code, the assembler takes little longer than it takes to start.
 const SMALL_CODE: f64 = 500.0;
 /// Tiles are not grown past this much code.

@@ -4,7 +4,7 @@ use frit_types::Dims;
 
 use super::cost::{Estimate, Layout, Model};
 use super::tally::{Extent, Tally};
-use crate::tiling::MAX_SIDE;
+use crate::tiling::{MAX_SIDE, MAX_SUMS};
 
 /// A smaller product is over before its tiles are staged.
 const MIN_MULTIPLICATIONS: f64 = (1 << 18) as f64;
@@ -29,7 +29,14 @@ impl Model<'_> {
                 Layout { tile: (0..axes.len()).map(tile).collect(), group, block: None }
             });
 
-        let tiled = layouts.filter(|layout| layout.tiling(product, self.target).is_some());
+        // Tiles that leave threads without sums, or take several passes, are estimated only if there are no others.
+        let tiled: Vec<Layout> = layouts.filter(|layout| layout.tiling(product, self.target).is_some()).collect();
+        let fills = |layout: &Layout| {
+            let sums = product.extents[1..].iter().fold(1, |sums, &extent| layout.count(extent).saturating_mul(sums));
+            (group..=MAX_SUMS * group).contains(&sums)
+        };
+        let is_picky = tiled.iter().any(fills);
+        let tiled = tiled.into_iter().filter(|layout| !is_picky || fills(layout));
         tiled
             .map(|layout| (layout.clone(), self.estimate(tally, axes, &layout)))
             .min_by(|a, b| a.1.time.total_cmp(&b.1.time))

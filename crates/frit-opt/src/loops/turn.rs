@@ -8,12 +8,15 @@ use frit_types::Dims;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-use super::batch::{MAX_BYTES, TRIPS};
+use super::batch::TRIPS;
 use super::build_loop;
 use super::steps::Counted;
 use crate::builder::Builder;
 use crate::rewrite::{Rewriter, rewrite};
 use crate::survey::Survey;
+
+/// A transpose after the loop is often faster, so a smaller stack keeps it.
+const MIN_TURNED: usize = 1 << 30;
 
 pub(super) fn turn_stacks(program: Program) -> Program {
     let (survey, mut orders) = (Survey::of(&program), FxHashMap::<Value, Dims>::default());
@@ -24,7 +27,7 @@ pub(super) fn turn_stacks(program: Program) -> Program {
                 Counted::of(&survey, survey.definition(stack)?).filter(|counted| counted.trips() > 2 * TRIPS)?;
             counted.output(counted.op.results.iter().position(|&result| result == stack)?)
         };
-        if survey.uses[stack] == 1 && survey.types[stack].bytes() > MAX_BYTES && is_output().is_some() {
+        if survey.uses[stack] == 1 && survey.types[stack].bytes() >= MIN_TURNED && is_output().is_some() {
             orders.insert(stack, permutation.clone());
         }
     });
