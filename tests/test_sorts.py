@@ -92,7 +92,8 @@ def test_a_long_sort_takes_launches_by_the_logarithm_of_its_length():
     def launches(fn):
         return frit.explain(fn, jax.ShapeDtypeStruct((1 << 22,), jnp.float32)).launches
 
-    assert launches(jnp.sort) <= 32
+    # The CPU has no radix sort. It merges runs of 64 elements in 16 levels, of four launches each.
+    assert launches(jnp.sort) <= (65 if jax.devices()[0].device_kind == "cpu" else 32)
     assert launches(lambda x: lax.top_k(x, 8)) <= 32
 
 

@@ -205,7 +205,9 @@ impl<'p> Group<'p> {
     /// Takes a thread for each instance if that is nearly as fast, since memory is then gone through in order. And such
     /// a thread reads only what it writes, where the spare lanes of a group read their neighbours' elements, so the
     /// kernel can write over its inputs.
-    pub fn prefer_threads(&mut self, model: &Model) {
+    pub fn prefer_threads(&mut self, model: &Model, is_donated: bool) {
+        /// Nanoseconds given up to use a donated buffer: less than the call itself takes.
+        const DONATION: f64 = 2000.0;
         let alone = model.finest(&self.tally, &self.axes);
         // Another layout would put a sum in another order, and donating an argument must change no bit.
         let is_ordered = |kind: &OpKind| {
@@ -223,7 +225,8 @@ impl<'p> Group<'p> {
         let has_order = self.has_programs() || self.members.iter().any(|member| is_ordered(&member.stage.op.kind));
         let fits =
             i32::try_from(alone.0.instances(&self.axes) / alone.0.block_threads(&self.axes, model.target)).is_ok();
-        if !has_order && fits && model.forced_group.is_none() && alone.1.time < 1.25 * self.estimate().time {
+        let allowed = 1.25 * self.estimate().time + if is_donated { DONATION } else { 0.0 };
+        if !has_order && fits && model.forced_group.is_none() && alone.1.time < allowed {
             self.layouts = vec![alone];
         }
     }

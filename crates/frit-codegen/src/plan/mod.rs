@@ -95,8 +95,9 @@ pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, optio
     for node in &mut nodes {
         if let Node::Kernel(group) = node {
             group.finish(&model);
-            if !target.is_simd() || group.inputs.keys().any(|value| graph.donated.contains(value)) {
-                group.prefer_threads(&model);
+            let is_donated = group.inputs.keys().any(|value| graph.donated.contains(value));
+            if !target.is_simd() || is_donated {
+                group.prefer_threads(&model, is_donated);
             }
             time += group.estimate().time;
         }
