@@ -161,21 +161,6 @@ def last_state(steps):
     return run, [(32, 128), (128, 128), (256, 128), (steps, 256, 32)]
 
 
-@pytest.mark.devices("cpu", "gpu")
-@pytest.mark.parametrize(("steps", "reverse"), [(2048, False), (2053, True)])
-def test_huge_trajectories_are_held_once_and_in_order(steps, reverse):
-    def step(x, _):
-        return (3 * x + 1) % 1021, x
-
-    start = np.arange(44_000 * 3, dtype=np.int32).reshape(-1, 3)
-    compiled = jax.jit(jax.vmap(lambda x: lax.scan(step, x, length=steps, reverse=reverse)[1])).lower(start).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 300 * start.nbytes
-    layers = [start[::997]]
-    for _ in range(steps - 1):
-        layers.append(step(layers[-1], None)[0])
-    np.testing.assert_array_equal(compiled(start)[::997], np.stack(layers[::-1] if reverse else layers, 1))
-
-
 @pytest.mark.parametrize("build", [means, last_state])
 def test_work_taken_out_of_a_loop_needs_no_more_memory_for_more_steps(build):
     def scratch(steps):

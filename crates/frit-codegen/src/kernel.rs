@@ -4,7 +4,7 @@
 //! That matters most in loops, so a loop is lowered under several layouts, and the code itself is judged.
 
 use frit_ir::OpKind;
-use frit_kernel::{Kernel, Mem, Remark, Scope, Target, Team};
+use frit_kernel::{Kernel, Mem, Reg, Remark, Scope, Target, Team};
 use frit_types::{Error, Loc, Result};
 
 use crate::finish::{self, Counters, Distance};
@@ -41,6 +41,7 @@ struct Draft {
     arrays: Vec<Mem>,
     origins: Vec<Loc>,
     counters: Counters,
+    exists: Option<Reg>,
 }
 
 impl Draft {
@@ -93,9 +94,13 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
         }
     }
     let (time, layout, draft) = best.expect("a group has a layout");
-    let Draft { mut kernel, params, counters, origins, .. } = draft.prefetched(layout, target, Distance::Enough);
+    let Draft { mut kernel, params, arrays, origins, mut counters, exists } =
+        draft.prefetched(layout, target, Distance::Enough);
+    let threads = layout.instances(&group.axes) * layout.group;
     if !group.has_loop() {
         finish::gather_loads(&mut kernel, target);
+    } else if finish::combine_stores(&mut kernel, &mut counters, target, threads, exists) {
+        finish::prune(&mut kernel, &arrays);
     }
     finish::choose_residents(&mut kernel, target);
     kernel.name = name(group);
@@ -144,8 +149,8 @@ fn with_layout<'p>(
         let near = if layout.group <= target.warp as usize { Team::Lanes(layout.group as u32) } else { Team::Block };
         let far = if layout.group > block_threads { Team::Grid } else { near };
         finish::place_barriers(&mut kernel, near, far, &lowered.alternating, &pipelined);
-        let Lowered { params, arrays, origins, counters, .. } = lowered;
-        return Ok(Draft { kernel, params, arrays, origins, counters });
+        let Lowered { params, arrays, origins, counters, exists, .. } = lowered;
+        return Ok(Draft { kernel, params, arrays, origins, counters, exists });
     }
 }
 

@@ -291,6 +291,9 @@ pub enum Stmt {
     /// Ends the thread if it finds the device interrupted. Its teams then no longer wait for it, and what the kernel
     /// writes is arbitrary.
     Poll,
+    /// Ends the thread unless the predicate holds, and the other lanes of its warp no longer wait for it. Only on a GPU,
+    /// and outside all branches and loops.
+    EndUnless(Reg),
     If {
         condition: Reg,
         then: Vec<Stmt>,
@@ -320,7 +323,7 @@ impl Stmt {
             Self::Exchange { address, value, .. } => smallvec![address.index, *value],
             Self::Copy(copy) => smallvec![copy.to.index, copy.from.index, copy.when, copy.reads],
             Self::Multiply(multiply) => multiply.uses().collect(),
-            Self::Check { inside, .. } => smallvec![*inside],
+            Self::Check { inside: holds, .. } | Self::EndUnless(holds) => smallvec![*holds],
             Self::Barrier(_) | Self::Await(_) | Self::Poll => smallvec![],
             Self::If { condition, .. } | Self::Loop { condition, .. } => smallvec![*condition],
         }
@@ -355,7 +358,7 @@ impl Stmt {
                 [&mut to.index, &mut from.index, when, reads].into_iter().for_each(rename)
             }
             Self::Multiply(multiply) => multiply.registers_mut().for_each(rename),
-            Self::Check { inside, .. } => rename(inside),
+            Self::Check { inside: holds, .. } | Self::EndUnless(holds) => rename(holds),
             Self::Barrier(_) | Self::Await(_) | Self::Poll => {}
         }
     }

@@ -114,6 +114,7 @@ impl Display for Stmt {
             Self::Check { inside, .. } => write!(f, "check {inside}"),
             Self::Barrier(team) => write!(f, "barrier {team}"),
             Self::Poll => f.write_str("poll"),
+            Self::EndUnless(holds) => write!(f, "end unless {holds}"),
             Self::If { condition, .. } => write!(f, "if {condition}"),
             Self::Loop { .. } => f.write_str("loop"),
         }

@@ -152,6 +152,11 @@ impl Verifier<'_> {
             }
             Stmt::Multiply(ref multiply) => self.multiply(multiply),
             Stmt::Check { inside, .. } => self.expect(&[inside], Ty::Pred),
+            Stmt::EndUnless(holds) => {
+                require!(!self.target.is_simd(), "a vector's lanes cannot end");
+                require!(self.kernel.body.iter().any(|outer| std::ptr::eq(outer, stmt)), "it is in a branch or a loop");
+                self.expect(&[holds], Ty::Pred)
+            }
             Stmt::Shuffle { to, value, lane, width } => {
                 self.expect(&[value], self.kernel.regs[to])?;
                 self.expect(&[lane], Ty::I32)?;
@@ -361,6 +366,10 @@ mod tests {
     #[test]
     fn visibility() {
         refuses("r0 is defined twice", |b, int, _, _| b.push(Stmt::Let(int, Expr::Block)));
+        refuses("it is in a branch or a loop", |b, int, _, _| {
+            let holds = b.compare_imm(Direction::Lt, int, 5);
+            b.when(holds, |b| b.push(Stmt::EndUnless(holds)));
+        });
         refuses("v0 is read before it is set", |b, int, _, _| {
             b.open_branch();
             let var = b.var(int);

@@ -47,6 +47,7 @@ pub enum Instruction {
         width: u32,
     },
     Barrier(Team),
+    EndUnless(RowId),
     /// Saves the mask and narrows it to the condition. Jumps to its `Else` if no lane is left.
     If {
         condition: RowId,
@@ -254,6 +255,7 @@ impl Decoder<'_> {
             // The simulator is so slow that it looks for an interrupt on every trip of every loop.
             Stmt::Poll => return,
             Stmt::Barrier(team) => Instruction::Barrier(team),
+            Stmt::EndUnless(holds) => Instruction::EndUnless(self.regs[holds]),
             Stmt::If { condition, ref then, ref otherwise } => {
                 let start = self.reserve();
                 self.stmts(then);

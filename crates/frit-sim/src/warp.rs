@@ -32,6 +32,8 @@ pub struct Warp {
     pub copies: Vec<(usize, InFlight)>,
     pub batches: usize,
     width: u32,
+    /// The lanes that have not ended.
+    alive: Mask,
     pc: usize,
     /// For each open branch or loop, the lanes that entered it and those that wait for its `else`.
     saved: Vec<(Mask, Mask)>,
@@ -62,6 +64,7 @@ impl Warp {
             copies: vec![],
             batches: 0,
             width,
+            alive: mask,
             pc: 0,
             saved: vec![],
         }
@@ -70,6 +73,7 @@ impl Warp {
     /// Starts again, as part of another block.
     pub fn restart(&mut self, block: u32) {
         (self.block, self.pc) = (block, 0);
+        (self.mask, self.alive) = (low_lanes(self.width), low_lanes(self.width));
         self.rows[BLOCK as usize] = [block.into(); LANES];
         poison(&mut self.local);
     }
@@ -128,6 +132,10 @@ impl Warp {
                     }
                     self.history.pass_lanes(width, self.mask, memories.shadow.tick());
                 }
+                Instruction::EndUnless(holds) => {
+                    self.alive &= ballot(&self.rows[holds as usize]);
+                    self.continue_with(self.alive, program.code.len());
+                }
                 Instruction::If { condition, otherwise } => {
                     let taken = self.mask & ballot(&self.rows[condition as usize]);
                     self.saved.push((self.mask, self.mask & !taken));
@@ -163,7 +171,7 @@ impl Warp {
         let mut result = [0; LANES];
         for lane in active(self.mask) {
             let source = sources[lane];
-            if source >= width.into() {
+            if source >= width.into() || self.alive & 1 << (lane & !(width as usize - 1) | source as usize) == 0 {
                 return Err(format!("{} shuffles from lane {} of {width}", self.thread(lane), source as i32).into());
             }
             result[lane] = values[lane & !(width as usize - 1) | source as usize];
@@ -171,12 +179,12 @@ impl Warp {
         Ok(result)
     }
 
-    /// Each aligned run of `width` lanes must be wholly active or wholly idle.
+    /// Each aligned run of `width` lanes must be wholly active or wholly idle, but for those that have ended.
     fn require_whole(&self, width: u32, what: impl Fn() -> String) -> Result<(), Fault> {
         if self.mask == Mask::MAX {
             return Ok(());
         }
-        for team in (0..self.width).step_by(width as usize).map(|first| low_lanes(width) << first) {
+        for team in (0..self.width).step_by(width as usize).map(|first| low_lanes(width) << first & self.alive) {
             if let (Some(present), Some(absent)) = (active(team & self.mask).next(), active(team & !self.mask).next()) {
                 return Err(
                     format!("{} reaches {} without {}", self.thread(present), what(), self.thread(absent)).into()

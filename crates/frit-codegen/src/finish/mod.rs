@@ -1,6 +1,7 @@
 //! Passes over a freshly lowered kernel.
 
 mod barriers;
+mod combine;
 mod counted;
 mod gather;
 mod judge;
@@ -10,11 +11,13 @@ mod poll;
 mod prefetch;
 mod prune;
 mod residents;
+mod rows;
 mod unroll;
 
 use frit_kernel::{Kernel, Mem, Space, Tile};
 
 pub use self::barriers::{BOUNDARY, place_barriers};
+pub use self::combine::combine_stores;
 pub use self::counted::Counters;
 pub use self::gather::gather_loads;
 pub use self::judge::judge;
@@ -24,6 +27,7 @@ pub use self::poll::place_polls;
 pub use self::prefetch::{Distance, prefetch};
 pub use self::prune::prune;
 pub use self::residents::choose_residents;
+pub use self::rows::SECTOR_BYTES;
 
 /// Gives each shared array its offset. Returns those that do not fit in `capacity` bytes, the largest ones.
 /// The `tiles` come first, because they can be nowhere else.

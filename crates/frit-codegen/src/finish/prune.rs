@@ -40,7 +40,7 @@ impl Live {
     fn is_needed(&self, stmt: &Stmt) -> bool {
         match stmt {
             Stmt::Set(var, _) => self.vars[*var],
-            Stmt::Check { .. } => true,
+            Stmt::Check { .. } | Stmt::EndUnless(_) => true,
             _ if let Some(mem) = stmt.writes() => self.mems[mem],
             _ => stmt.defines().iter().any(|&reg| self.regs[reg]),
         }

@@ -77,6 +77,8 @@ pub struct Lowered {
     /// The arrays whose halves a loop's trips take in turn, each with the number of loops around it.
     pub alternating: Vec<(Mem, usize)>,
     pub counters: Counters,
+    /// Whether a thread has an instance, where that is not certain.
+    pub exists: Option<Reg>,
     /// What the kernel's origins stand for.
     pub origins: Vec<Loc>,
     /// Some index may not fit 32 bits.
@@ -253,6 +255,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         self.find_shapes();
 
         let stages: Vec<_> = group.members.iter().rev().map(|member| (&member.stage, member.sink)).collect();
+        self.out.exists = self.b.as_constant(exists).is_none().then_some(exists);
         self.when(exists, |this| this.stages(&stages, &[], &[]));
     }
 

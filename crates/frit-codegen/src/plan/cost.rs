@@ -322,6 +322,9 @@ impl Model<'_> {
                     if access.flow != Flow::Invariant || target.is_simd() {
                         scattered += issue;
                     }
+                    if tally.has_loop {
+                        traffic += entry.runs * self.partial_sectors(&access, axes, layout);
+                    }
                     // A program that cannot hold what it reads loads it afresh for each use, by when it has left the
                     // caches.
                     if tally.has_programs && access.flow == Flow::In && requests > (MAX_SLOTS / 8) as f64 {

@@ -2,12 +2,26 @@
 
 use super::cost::{Layout, MAX_SLOTS, Model, VECTOR_TOTALS};
 use super::labels::AXES;
-use super::tally::Access;
+use super::tally::{Access, Flow};
+use crate::finish::SECTOR_BYTES;
 
 /// An array of fewer elements stays in a CPU's cache however it is walked.
 const CACHED: usize = 1 << 16;
 
 impl Model<'_> {
+    /// The further bytes of traffic if several instances share each short run of a loop's output. Memory then reads and
+    /// writes a whole sector for each run. An instance that has the run to itself collects those of several trips.
+    pub(super) fn partial_sectors(&self, access: &Access, axes: &[usize], layout: &Layout) -> f64 {
+        let run = usize::from(access.local_stride);
+        let is_shared =
+            |axis: usize| (1..access.local_stride).contains(&access.strides[axis]) && layout.tile[axis] < axes[axis];
+        let is_short = access.flow == Flow::Out && run * usize::from(access.bytes) < SECTOR_BYTES;
+        if self.target.is_simd() || !is_short || !(0..axes.len().min(AXES)).any(is_shared) {
+            return 0.0;
+        }
+        layout.count(access.distinct) as f64 * layout.instances(axes) as f64 * (2 * SECTOR_BYTES) as f64 / run as f64
+    }
+
     /// The memory instructions that each thread issues, and the cache lines that a warp touches with each.
     pub(super) fn requests(&self, access: &Access, axes: &[usize], layout: &Layout) -> (f64, f64) {
         let (kept, distinct) = (layout.count(access.kept), layout.count(access.distinct));
@@ -27,7 +41,16 @@ impl Model<'_> {
             Some(axis) => access.strides[axis].into(),
             None => tiled.chain([access.local_stride]).filter(|&stride| stride > 0).min().map_or(0, usize::from),
         };
-        let wide = !self.target.is_simd() && nearest == 1 && distinct.is_multiple_of(4 * layout.group);
+        let tiled = || (0..axes.len().min(AXES)).filter(|&axis| layout.tile[axis] > 1 && access.strides[axis] > 0);
+        // A short axis that no other continues.
+        let is_broken_off = |size: usize| {
+            let mut others =
+                tiled().map(|axis| usize::from(access.strides[axis])).filter(|&stride| stride > 1).peekable();
+            size < 8 && others.peek().is_some() && others.all(|stride| stride > size)
+        };
+        let is_uneven =
+            tiled().any(|axis| access.strides[axis] == 1 && is_broken_off(axes[axis]) && !axes[axis].is_multiple_of(4));
+        let wide = !is_uneven && !self.target.is_simd() && nearest == 1 && distinct.is_multiple_of(4 * layout.group);
         let is_narrow = access.bytes < 4 && !self.target.is_simd();
         let run = if !wide {
             1
@@ -43,13 +66,7 @@ impl Model<'_> {
         let split =
             (0..axes.len()).rev().map(|a| (axes[a] / layout.tile[a], usize::from(access.strides[a]) * layout.tile[a]));
         let (mut lanes, mut rows, mut span) = (warp, 1, run);
-        // A group's lanes are neighbours only as far as its tile is wide, or a short axis that no other continues.
-        let tiled = || (0..axes.len().min(AXES)).filter(|&axis| layout.tile[axis] > 1 && access.strides[axis] > 0);
-        let is_broken_off = |size: usize| {
-            let mut others =
-                tiled().map(|axis| usize::from(access.strides[axis])).filter(|&stride| stride > 1).peekable();
-            size < 8 && others.peek().is_some() && others.all(|stride| stride > size)
-        };
+        // A group's lanes are neighbours only as far as its tile is wide.
         let narrow = tiled()
             .filter(|&axis| access.strides[axis] == 1 && (layout.tile[axis] < axes[axis] || is_broken_off(axes[axis])));
         let beside = narrow

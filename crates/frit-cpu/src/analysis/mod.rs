@@ -138,7 +138,8 @@ impl<'a> Analysis<'a> {
                 }
                 &Stmt::Exchange { to, .. } => self.regs[to].pattern = None,
                 Stmt::Store(..) | Stmt::Atomic(..) | Stmt::Barrier(_) | Stmt::Poll | Stmt::Check { .. } => {}
-                Stmt::Copy(_) | Stmt::Await(_) | Stmt::LoadMatrices { .. } | Stmt::Multiply(_) => {}
+                Stmt::Copy(_) | Stmt::Await(_) | Stmt::LoadMatrices { .. } | Stmt::Multiply(_) | Stmt::EndUnless(_) => {
+                }
                 Stmt::If { condition, then, otherwise } => {
                     for (arm, wanted) in [(then, true), (otherwise, false)] {
                         match self.narrow(possible, *condition, wanted) {

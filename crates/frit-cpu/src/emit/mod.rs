@@ -201,6 +201,7 @@ impl<'a> Emitter<'a> {
                 Stmt::Copy(_) | Stmt::LoadMatrices { .. } | Stmt::Multiply(_) => {
                     unreachable!("a CPU has no matrix units")
                 }
+                Stmt::EndUnless(_) => unreachable!("a vector's lanes cannot end"),
                 Stmt::Poll => self.poll(),
                 Stmt::If { condition, then, otherwise } if self.is_uniform(*condition) => {
                     self.uniform_branch(*condition, then, otherwise);

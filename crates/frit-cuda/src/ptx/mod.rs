@@ -350,6 +350,10 @@ impl Printer<'_> {
                 Stmt::Check { .. } => {}
                 Stmt::Barrier(team) => self.barrier(team),
                 Stmt::Poll => self.poll(),
+                Stmt::EndUnless(holds) => {
+                    let holds = self.operand(holds);
+                    emit!(self, "@!{holds} exit");
+                }
                 Stmt::If { condition, ref then, ref otherwise } => {
                     self.governed_by(condition, |this| this.branch(condition, then, otherwise));
                 }

@@ -59,6 +59,12 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// Writes a new body for a kernel, with its variables and memories. Its registers count as visible everywhere.
+    pub fn resume(target: &'a Target, kernel: Kernel) -> Self {
+        let opaque = |&ty: &Ty| Definition { depth: 0, frame: 0, expr: None, possible: eval::truncate(ty, u64::MAX) };
+        Self { definitions: kernel.regs.values().map(opaque).collect(), kernel, ..Self::new(target) }
+    }
+
     /// The kernel, for the caller to name and size.
     pub fn finish(mut self) -> Kernel {
         self.kernel.body = self.close();
@@ -314,7 +320,8 @@ impl<'a> Builder<'a> {
         self.kernel.regs.push(ty)
     }
 
-    fn pure(&mut self, ty: Ty, expr: Expr) -> Reg {
+    /// Any computation but the reading of a variable.
+    pub fn pure(&mut self, ty: Ty, expr: Expr) -> Reg {
         let expr = self.canonical(expr);
         if let Some(reg) = self.fold(ty, expr) {
             return reg;

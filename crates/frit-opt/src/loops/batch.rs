@@ -3,7 +3,7 @@
 //! - A product of a streamed value and a fixed one is done before the loop, as one large product.
 //! - A term (see [`super::sums`]) is finished after the loop. If its shares are small, each instance accumulates or
 //!   records its own. Otherwise the loop records the operands, and one product contracts the trips too.
-//! - A large *crosswise* stack, whose layers do not lie together, is written from a block whose layers do.
+//! - A *crosswise* stack (see [`super::turn`]) of coupled rows is written from a block whose layers lie together.
 //!
 //! A long loop runs in chunks, so that memory does not grow with the trips.
 
@@ -22,9 +22,11 @@ use crate::rewrite::{Rewriter, rewrite, simplify};
 use crate::survey::{Survey, any_op};
 
 /// So many trips pay for a chunk's launches. It has more if its blocks would be tiny, and fewer if they would be huge.
-pub(super) const TRIPS: usize = 256;
+const TRIPS: usize = 256;
 const MIN_BYTES: usize = 1 << 20;
-pub(super) const MAX_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
+/// So many trips make long runs of a crosswise stack. One with fewer rows than this, or with more bytes in each row of a layer, is written as it is.
+const CROSSWISE: usize = 64;
 
 /// A product with fewer terms in each sum is cheaper to do than to load, and a smaller matrix stays in registers.
 const MIN_TERMS: usize = 16;
@@ -108,9 +110,10 @@ impl<'p> Plan<'p> {
             let (update, layers) =
                 streams.counted.output(carry).filter(|_| sums.iter().all(|sum| sum.carry != carry))?;
             let stack = &survey.types[update.results[0]];
-            let is_apart = stack.shape[..layers.dim].iter().any(|&size| size > 1);
-            (is_apart && stack.bytes() > MAX_BYTES && streams.counted.trips() > TRIPS)
-                .then_some((carry, update, layers))
+            let (rows, run) = (&stack.shape[..layers.dim], &stack.shape[layers.dim + 1..]);
+            let is_short = run.iter().product::<usize>() * stack.dtype.bytes() < CROSSWISE;
+            let is_apart = rows.iter().product::<usize>() >= CROSSWISE;
+            (is_short && is_apart && rows.iter().any(|&size| streams.couples(size))).then_some((carry, update, layers))
         };
         let crosswise: Vec<_> = (0..op.results.len()).filter_map(crosswise).collect();
         recorded.extend(
@@ -127,10 +130,10 @@ impl<'p> Plan<'p> {
         let types = blocks.map(|&value| &survey.types[value]).chain(recorded.iter().map(|(_, ty)| ty));
         let trips = streams.counted.trips();
         let bytes = types.map(ArrayType::bytes).sum::<usize>().max(1);
-        // Short runs of a crosswise stack would be slow to write.
+
         let most = TRIPS
             .clamp(MIN_BYTES / bytes, MAX_BYTES / bytes)
-            .max(if crosswise.is_empty() { 0 } else { TRIPS })
+            .max(if crosswise.is_empty() { 0 } else { CROSSWISE })
             .min(trips);
         // A remainder needs a second copy of the loop.
         let length =

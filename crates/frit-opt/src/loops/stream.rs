@@ -7,11 +7,12 @@ use frit_ir::{Op, OpKind, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::axes::follow;
 use super::steps::{Counted, Layers};
 use crate::builder::Builder;
 use crate::fold::Placement;
 use crate::rewrite::Rewriter;
-use crate::survey::is_rearrangement;
+use crate::survey::{any_op, is_rearrangement};
 
 /// The longest chain of ops that is taken out of a loop.
 const MAX_DEPTH: usize = 32;
@@ -53,6 +54,24 @@ impl<'p> Streams<'p> {
     pub fn sole_definition(&self, value: Value) -> Option<&'p Op> {
         let survey = self.counted.survey;
         survey.definition(value).filter(|_| self.inside.contains(&value) && survey.uses[value] == 1)
+    }
+
+    /// Whether the loop seems to mix the elements along a dimension. It is known only by its size, so this is a guess.
+    pub fn couples(&self, size: usize) -> bool {
+        let types = self.counted.survey.types;
+        let mixes = |op: &Op, k: usize| {
+            let kept = || (0..types[op.results[0]].rank()).filter_map(|dim| follow(types, op, k, dim));
+            let shape = &types[op.operands[k]].shape;
+            (0..shape.len()).any(|dim| shape[dim] == size && kept().all(|kept| kept != dim))
+        };
+        size > 1
+            && any_op(self.counted.body, |op| {
+                let is_opaque = matches!(
+                    op.kind,
+                    OpKind::While | OpKind::Case | OpKind::Reshape | OpKind::DynamicSlice | OpKind::DynamicUpdateSlice
+                );
+                !is_opaque && !op.results.is_empty() && (0..op.operands.len()).any(|k| mixes(op, k))
+            })
     }
 
     fn lookup(&self, value: Value) -> Option<(bool, usize)> {

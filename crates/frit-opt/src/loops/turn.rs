@@ -1,36 +1,26 @@
-//! Lets a loop fill a large stack in the order in which it is wanted, so that it need not be held twice.
+//! Lets a loop fill a stack in the order in which it is wanted, so that it is not held twice.
 //!
-//! `vmap` of `scan` stacks the steps first, and then transposes the instances to the front. Writing the transpose a layer at
-//! a time would be slow, and [`super::batch`] goes on to write it a chunk at a time.
+//! `vmap` of `scan` stacks the steps first, and then transposes the instances to the front. Written in that order, the
+//! stack is *crosswise*: a layer is a short run in each of many rows. An instance that has a row to itself writes it
+//! well enough. Where the rows are coupled, [`super::batch`] goes on to write them a chunk of trips at a time.
 
 use frit_ir::{Op, OpKind, Program, Value, Values};
 use frit_types::Dims;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-use super::batch::TRIPS;
 use super::build_loop;
 use super::steps::Counted;
 use crate::builder::Builder;
 use crate::rewrite::{Rewriter, rewrite};
 use crate::survey::Survey;
 
-/// A transpose after the loop is often faster, so a smaller stack keeps it.
-const MIN_TURNED: usize = 1 << 30;
-
 pub(super) fn turn_stacks(program: Program) -> Program {
     let (survey, mut orders) = (Survey::of(&program), FxHashMap::<Value, Dims>::default());
-    program.body.walk(&mut |op| {
-        let (OpKind::Transpose { permutation }, &[stack]) = (&op.kind, &op.operands[..]) else { return };
-        let is_output = || {
-            let counted =
-                Counted::of(&survey, survey.definition(stack)?).filter(|counted| counted.trips() > 2 * TRIPS)?;
-            counted.output(counted.op.results.iter().position(|&result| result == stack)?)
-        };
-        if survey.uses[stack] == 1 && survey.types[stack].bytes() >= MIN_TURNED && is_output().is_some() {
-            orders.insert(stack, permutation.clone());
-        }
-    });
+    // Other ops look through a transpose. Only a region's result has to be copied.
+    let mut results = program.body.results.to_vec();
+    program.body.walk(&mut |op| results.extend(op.regions.iter().flat_map(|region| &region.results)));
+    orders.extend(results.into_iter().filter_map(|result| transposed_stack(&survey, result)));
     if orders.is_empty() {
         return program;
     }
@@ -38,6 +28,20 @@ pub(super) fn turn_stacks(program: Program) -> Program {
         let orders: Vec<Option<&Dims>> = op.results.iter().map(|result| orders.get(result)).collect();
         orders.iter().any(Option::is_some).then(|| turned(rewriter, op, &orders))
     })
+}
+
+/// The output of a loop that a value is a transpose of, with the permutation.
+fn transposed_stack(survey: &Survey, value: Value) -> Option<(Value, Dims)> {
+    let op = survey.definition(value)?;
+    match (&op.kind, &op.operands[..]) {
+        (OpKind::Reshape, &[operand]) => transposed_stack(survey, operand),
+        (OpKind::Transpose { permutation }, &[stack]) => {
+            let counted = Counted::of(survey, survey.definition(stack)?)?;
+            counted.output(counted.op.results.iter().position(|&result| result == stack)?)?;
+            Some((stack, permutation.clone()))
+        }
+        _ => None,
+    }
 }
 
 /// The loop with some carries transposed. All else sees them through transposes back, which the builder cancels.
