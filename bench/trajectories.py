@@ -66,7 +66,9 @@ def sequences(instances: int, steps: int, size: int) -> Case:
         start = jnp.zeros(size, inputs.dtype)
         return lax.scan(lambda state, x: (jnp.tanh(state @ weights + x),) * 2, start, inputs)[1]
 
-    return Case(jax.vmap(run, (None, 0)), (normal(size, size, scale=0.5 / size**0.5), normal(instances, steps, size)), 1e-2)
+    return Case(
+        jax.vmap(run, (None, 0)), (normal(size, size, scale=0.5 / size**0.5), normal(instances, steps, size)), 1e-2
+    )
 
 
 def coupled(instances: int, steps: int, size: int) -> Case:
@@ -95,4 +97,6 @@ for kind, *sizes in [
     (sequences, 512, 500, 64),
     (coupled, 131_072, 300, 1),
 ]:
-    WORKLOADS["_".join([kind.__name__, *map(str, sizes)])] = Workload("trajectories", False, partial(sized, kind, *sizes))
+    WORKLOADS["_".join([kind.__name__, *map(str, sizes)])] = Workload(
+        "trajectories", False, partial(sized, kind, *sizes)
+    )

@@ -291,8 +291,8 @@ pub enum Stmt {
     /// Ends the thread if it finds the device interrupted. Its teams then no longer wait for it, and what the kernel
     /// writes is arbitrary.
     Poll,
-    /// Ends the thread unless the predicate holds, and the other lanes of its warp no longer wait for it. Only on a GPU,
-    /// and outside all branches and loops.
+    /// Ends the thread unless the predicate holds, and the other lanes of its warp no longer wait for it. Only on a
+    /// GPU, and outside all branches and loops.
     EndUnless(Reg),
     If {
         condition: Reg,

@@ -20,6 +20,10 @@ const BUNCH: usize = 8;
 const MAX_TRIPS: usize = 128;
 /// Tiles should leave room for this many warps on a processor, and as much again for the cache.
 const WARPS: usize = 16;
+/// A tile takes its memory from the cache. One of this size must halve the copying to be worth it.
+const DEAR_BYTES: f64 = 32768.0;
+/// Less is not worth the code.
+const LEAST_GAIN: f64 = 1.05;
 /// Instructions to copy out a cell of a row that is not ragged, and of one that is.
 const COPYING: [f64; 2] = [4.0, 6.0];
 
@@ -157,18 +161,17 @@ impl Combiner<'_> {
             let bytes = shapes().map(|(_, shape)| shape.bytes + 16).sum::<usize>();
             let copying = shapes().map(|(rows, shape)| rows.count as f64 * shape.copying(warp)).sum::<f64>();
             let fits = self.offset + bytes * block_warps <= self.target.shared_bytes;
-            let crowding = (bytes as f64 / room as f64).max(1.0);
+            let crowding = (bytes as f64 / room as f64).max(1.0) * (1.0 + bytes as f64 / DEAR_BYTES);
             (fits && shapes().all(|(_, shape)| shape.run >= shape.sector))
                 .then_some((copying / length as f64 * crowding, length))
         });
         let (copying, length) = choices.min_by(|a, b| a.0.total_cmp(&b.0))?;
 
-        // Nothing waits for a store, so they cost only as far as they take longer than the rest of a trip. Memory reads
-        // and writes the whole of a sector for a part.
-        let for_device = (warps * sectors * 2 * SECTOR_BYTES) as f64 / costs.bandwidth;
-        let direct = for_device.max((each * sectors) as f64 * costs.instruction / 2.0);
+        // A warp waits for the sectors of its store to leave, and memory reads and writes the whole of each.
         let rest = judge_trip(self.kernel, stmt, self.counters, self.target).0;
-        (direct > rest + copying * costs.instruction / 2.0).then_some((all, length))
+        let in_memory = (warps * sectors * 2 * SECTOR_BYTES) as f64 / costs.bandwidth;
+        let direct = in_memory.max(rest + sectors as f64 * costs.instruction);
+        (direct > LEAST_GAIN * (rest + copying * costs.instruction / 2.0)).then_some((all, length))
     }
 
     /// A loop over chunks of `length` trips of the given loop.
@@ -207,7 +210,8 @@ impl Combiner<'_> {
         std::mem::take(&mut self.kernel.body)
     }
 
-    /// A loop over `from`, `from + step` and so on below `to`. For placing polls, it counts as one of about `trips` trips.
+    /// A loop over `from`, `from + step` and so on below `to`. For placing polls, it counts as one of about `trips`
+    /// trips.
     fn repeat(
         &mut self,
         b: &mut Builder,

@@ -12,6 +12,9 @@ use super::tiles::Staged;
 use crate::index::Index;
 use crate::tiling::{FRAGMENT, Tiling};
 
+/// A warp goes through a long chunk in a loop, by so many times the terms of a fragment.
+const DEPTHS: usize = 4;
+
 /// Where a factor is.
 #[derive(Clone, Copy)]
 pub enum Source {
@@ -37,7 +40,7 @@ impl<'p> Lowering<'_, 'p> {
             return self.multiply_alone(product, sources, sums);
         };
         let ([down, across], firsts) = (tiling.fragments(), (0..tiling.chunk).step_by(factor.depth()));
-        let mut multiply = |this: &mut Self, row: usize, columns: std::ops::Range<usize>, steps| {
+        let multiply = |this: &mut Self, sums: &mut [Reg], row: usize, columns: std::ops::Range<usize>, steps| {
             let slots = columns.flat_map(|column| [0, 1, 2, 3].map(|i| slot(tiling, 2 * row + i / 2, column) + i % 2));
             let before: Vec<Reg> = slots.clone().map(|slot| sums[slot]).collect();
             slots.zip(this.b.multiply(factor, &before, steps)).for_each(|(slot, sum)| sums[slot] = sum);
@@ -51,7 +54,9 @@ impl<'p> Lowering<'_, 'p> {
                     .plus((row * FRAGMENT[0] * tiling.warps[0]) as i64);
                 let step = |first: usize| {
                     let left = match sources[0] {
-                        Source::Registers => Operand::Fragment(this.fragment(product, sources, 0, row, first)),
+                        Source::Registers => {
+                            Operand::Fragment(this.fragment(product, sources, 0, row, Index::of(first)))
+                        }
                         Source::Tile(left) => this.tile_operand(left, top, first),
                     };
                     [left, this.tile_operand(*right, Index::ZERO, first)]
@@ -59,22 +64,26 @@ impl<'p> Lowering<'_, 'p> {
                 firsts.clone().map(step).collect()
             };
             let all: Vec<_> = (0..down).map(|row| steps(self, row)).collect();
-            all.into_iter().enumerate().for_each(|(row, steps)| multiply(self, row, 0..across, steps));
+            all.into_iter().enumerate().for_each(|(row, steps)| multiply(self, &mut sums, row, 0..across, steps));
             return sums;
         }
-        for first in firsts {
-            let lefts: Vec<Regs> = (0..down).map(|row| self.fragment(product, sources, 0, row, first)).collect();
+        // A loop is as fast in less code. But registers cannot be indexed, and loops that copy ahead stay as they are.
+        let is_long = firsts.len() >= 4 * DEPTHS && tiling.chunks() == 1 && !self.group.has_programs();
+        let copies = if is_long && matches!(sources[0], Source::Tile(_)) { DEPTHS } else { firsts.len() };
+        self.fold(firsts.len(), copies, sums, &mut |this, step, mut sums| {
+            let first = this.indices.scale(step, factor.depth());
+            let lefts: Vec<Regs> = (0..down).map(|row| this.fragment(product, sources, 0, row, first)).collect();
             for pair in 0..across.div_ceil(2) {
-                let both = self.fragment(product, sources, 1, pair, first);
+                let both = this.fragment(product, sources, 1, pair, first);
                 for (column, right) in (2 * pair..).zip(both.chunks(factor.registers())) {
                     for (row, left) in lefts.iter().enumerate() {
                         let step = [left.clone(), right.into()].map(Operand::Fragment);
-                        multiply(self, row, column..column + 1, vec![step]);
+                        multiply(this, &mut sums, row, column..column + 1, vec![step]);
                     }
                 }
             }
-        }
-        sums
+            sums
+        })
     }
 
     fn tile_operand(&mut self, Staged { mem, form }: Staged, line: Index, term: usize) -> Operand {
@@ -102,7 +111,7 @@ impl<'p> Lowering<'_, 'p> {
         sources: &[Source; 2],
         side: usize,
         pair: usize,
-        first: usize,
+        first: Index,
     ) -> Regs {
         let tiling = &product.tiling;
         let factor = tiling.factor.expect("there are matrix units");
@@ -121,7 +130,7 @@ impl<'p> Lowering<'_, 'p> {
                 let (matrix, within) = (self.digit(self.lane, 8, 4), self.digit(self.lane, 1, 8));
                 let (step, half) = parts(self, matrix);
                 let lines = self.first_line(tiling, side, step.plus(2 * pair as i64));
-                let terms = self.indices.scale(half, factor.depth() / 2).plus(first as i64);
+                let terms = self.indices.dot(&[half, first], &[factor.depth() / 2, 1]);
                 let (line, place) = if tile.form.transposed { (terms, lines) } else { (lines, terms) };
                 let line = self.indices.add(line, within);
                 let address = self.tile_address(tile, line, place);
@@ -133,14 +142,13 @@ impl<'p> Lowering<'_, 'p> {
                         (parts(self, Index::of(i)), self.digit(self.lane, 4, 8), self.digit(self.lane, 1, 4));
                     let line = self.first_line(tiling, side, step.plus(2 * pair as i64));
                     let weights = if !in_pairs {
-                        [1, 4]
+                        [1, 4, 1]
                     } else if per_word == 2 {
-                        [2, 8]
+                        [2, 8, 1]
                     } else {
-                        [2, 1]
+                        [2, 1, 1]
                     };
-                    let (line, term) =
-                        (self.indices.add(line, row), self.indices.dot(&[place, half], &weights).plus(first as i64));
+                    let (line, term) = (self.indices.add(line, row), self.indices.dot(&[place, half, first], &weights));
                     let low = self.element(product, source, side, line, term);
                     if per_word == 1 {
                         return low;

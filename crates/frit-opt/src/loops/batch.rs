@@ -25,7 +25,8 @@ use crate::survey::{Survey, any_op};
 const TRIPS: usize = 256;
 const MIN_BYTES: usize = 1 << 20;
 const MAX_BYTES: usize = 32 << 20;
-/// So many trips make long runs of a crosswise stack. One with fewer rows than this, or with more bytes in each row of a layer, is written as it is.
+/// So many trips make long runs of a crosswise stack. One with fewer rows than this, or with more bytes in each row of
+/// a layer, is written as it is.
 const CROSSWISE: usize = 64;
 
 /// A product with fewer terms in each sum is cheaper to do than to load, and a smaller matrix stays in registers.
