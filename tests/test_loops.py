@@ -226,3 +226,26 @@ def test_short_trips_that_read_a_stack(steps, reverse):
 def test_a_loop_that_memory_bounds_is_still_one_kernel():
     function, shapes, _ = gradient(2000, 1 << 22)
     assert frit.explain(function, jax.ShapeDtypeStruct(shapes[0], jnp.float32)).launches <= 2
+
+
+@pytest.mark.parametrize("exponents", [(-149, 127), (-64, 64), (-3, 3)])
+def test_divisions_that_overlap_are_rounded_correctly(exponents):
+    rng = np.random.default_rng(exponents[1])
+    shape = (2, 2000 if jax.devices()[0].device_kind.startswith("NVIDIA") else 20, 512, 3)
+    # Mantissas that are nearly all ones or all zeros are the hardest.
+    mantissas = rng.choice([0, 1, 2**23 - 2, 2**23 - 1, -1, -1, -1, -1], shape)
+    mantissas = np.where(mantissas < 0, rng.integers(0, 2**23, shape), mantissas)
+    operands = np.ldexp(1 + mantissas / 2**23, rng.integers(*exponents, shape)) * rng.choice([-1, 1], shape)
+    operands[:, :5] *= rng.choice([0, 1, 1, 1, np.inf, np.nan], operands[:, :5].shape)
+    xs, ys = operands.astype(np.float32)
+
+    def step(last, pair):
+        x, y = pair
+        return x, jnp.stack([x[0] / y[0], x[1] / y[0], last[2] / y[2], x[2] / y[1]])
+
+    with np.errstate(all="ignore"):
+        lasts = np.concatenate([xs[:1], xs[:-1]])
+        want = np.stack([xs[..., 0], xs[..., 1], lasts[..., 2], xs[..., 2]], -1) / ys[..., [0, 0, 2, 1]]
+    got = on_frit(jax.vmap(lambda xs, ys: lax.scan(step, xs[0], (xs, ys))[1], 1, 1), xs, ys, frit__group=1)
+    np.testing.assert_array_equal(got, want)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))

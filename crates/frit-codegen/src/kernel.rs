@@ -99,7 +99,9 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
     let threads = layout.instances(&group.axes) * layout.group;
     if !group.has_loop() {
         finish::gather_loads(&mut kernel, target);
-    } else if finish::combine_stores(&mut kernel, &mut counters, target, threads, exists) {
+    } else {
+        finish::combine_stores(&mut kernel, &mut counters, target, threads, exists);
+        finish::overlap_divisions(&mut kernel, target);
         finish::prune(&mut kernel, &arrays);
     }
     finish::choose_residents(&mut kernel, target);

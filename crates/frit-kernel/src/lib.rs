@@ -15,5 +15,5 @@ pub use builder::Builder;
 pub use ir::*;
 pub use matrix::{Factor, Multiply, Operand, Tile};
 pub use schedule::{CallId, KernelId, Launch, Remark, Schedule, Scope, Slot, SlotInfo, Step};
-pub use target::{Costs, MatrixUnits, Offer, Target};
+pub use target::{Costs, MatrixUnits, Offer, SECTOR_BYTES, Target};
 pub use verify::verify;

@@ -2,6 +2,9 @@
 
 use frit_types::Library;
 
+/// A GPU's memory is read and written in pieces of this size.
+pub const SECTOR_BYTES: usize = 32;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     /// Such as `sm_90` or `cpu`.

@@ -3,6 +3,7 @@
 mod barriers;
 mod combine;
 mod counted;
+mod divide;
 mod gather;
 mod judge;
 mod overwrite;
@@ -11,7 +12,7 @@ mod poll;
 mod prefetch;
 mod prune;
 mod residents;
-mod rows;
+
 mod unroll;
 
 use frit_kernel::{Kernel, Mem, Space, Tile};
@@ -19,6 +20,7 @@ use frit_kernel::{Kernel, Mem, Space, Tile};
 pub use self::barriers::{BOUNDARY, place_barriers};
 pub use self::combine::combine_stores;
 pub use self::counted::Counters;
+pub use self::divide::overlap_divisions;
 pub use self::gather::gather_loads;
 pub use self::judge::judge;
 pub use self::overwrite::allow_overwrite;
@@ -27,7 +29,6 @@ pub use self::poll::place_polls;
 pub use self::prefetch::{Distance, prefetch};
 pub use self::prune::prune;
 pub use self::residents::choose_residents;
-pub use self::rows::SECTOR_BYTES;
 
 /// Gives each shared array its offset. Returns those that do not fit in `capacity` bytes, the largest ones.
 /// The `tiles` come first, because they can be nowhere else.

@@ -1,9 +1,10 @@
 //! How a layout turns a stage's accesses into requests to memory.
 
+use frit_kernel::SECTOR_BYTES;
+
 use super::cost::{Layout, MAX_SLOTS, Model, VECTOR_TOTALS};
 use super::labels::AXES;
 use super::tally::{Access, Flow};
-use crate::finish::SECTOR_BYTES;
 
 /// An array of fewer elements stays in a CPU's cache however it is walked.
 const CACHED: usize = 1 << 16;
@@ -84,8 +85,11 @@ impl Model<'_> {
         let whole = rows == 1 && (span == 1 || span == line);
         // Vectors that walk down the columns of a large array use half of each cache line, and nothing fetches it
         // ahead.
-        let is_far = nearest >= 64 && elements >= 32 && distinct.saturating_mul(layout.instances(axes)) >= CACHED;
+        let is_large = distinct.saturating_mul(layout.instances(axes)) >= CACHED;
+        let is_far = nearest >= 64 && elements >= 32 && is_large;
+        let collides = nearest == Access::COLLIDING.into() && distinct >= 32 && is_large;
         let lines = match self.target.is_simd() {
+            true if !whole && collides => 12 * line,
             true if !whole && is_far => 3 * line,
             true if !whole => line,
             true if is_far && span > 1 => 4,

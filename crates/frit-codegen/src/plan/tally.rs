@@ -39,6 +39,16 @@ pub struct Access {
     pub flow: Flow,
 }
 
+impl Access {
+    /// Stands for a stride at which all elements fall in the same set of a cache.
+    pub const COLLIDING: u8 = 128;
+
+    /// All other long strides are alike.
+    fn stride(elements: usize) -> u8 {
+        if elements > 0 && elements.is_multiple_of(1024) { Self::COLLIDING } else { elements.min(64) as u8 }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Item {
     /// Instructions.
@@ -346,8 +356,8 @@ impl Counter<'_> {
         strides: &[usize],
         flow: Flow,
     ) -> Item {
-        let near = |dim: usize| strides[dim].min(64) as u8;
-        let along = |dim: usize| strides[dim].saturating_mul(self.local(labels, space, dim)).min(64) as u8;
+        let near = |dim: usize| Access::stride(strides[dim]);
+        let along = |dim: usize| Access::stride(strides[dim].saturating_mul(self.local(labels, space, dim)));
         let unlabelled = (0..space.len()).filter(|&dim| strides[dim] > 0 && self.local(labels, space, dim) > 1);
         let distinct = self.extent(labels, space, |dim| strides[dim] > 0);
         // Where a program's block lies is not known, and it is likely to follow that of the program before.

@@ -80,6 +80,13 @@ impl<'a> Builder<'a> {
         self.kernel.set_origin(origin);
     }
 
+    /// Gives the registers that follow the origin of an earlier one.
+    pub fn follow_origin(&mut self, reg: Reg) {
+        if let Some(origin) = self.kernel.origin(reg) {
+            self.set_origin(origin);
+        }
+    }
+
     pub fn ty(&self, reg: Reg) -> Ty {
         self.kernel.regs[reg]
     }

@@ -7,13 +7,12 @@
 use std::collections::BTreeMap;
 
 use cranelift_entity::SecondaryMap;
-use frit_kernel::{Binary, Builder, Cast, Expr, Kernel, Mem, Reg, Space, Stmt, Team, Ty, Unary, Var, eval, walk};
+use frit_kernel::{
+    Binary, Builder, Cast, Expr, Kernel, Mem, Reg, SECTOR_BYTES, Space, Stmt, Team, Ty, Unary, Var, eval, walk,
+};
 use rustc_hash::FxHashSet;
 
-use super::counted::Counters;
-
-/// Memory is written in pieces of this size.
-pub const SECTOR_BYTES: usize = 32;
+use crate::finish::counted::Counters;
 
 /// What a register's value follows from, besides constants.
 const THREAD: u8 = 1;
@@ -42,6 +41,13 @@ pub struct Rows {
     pub writes: Vec<Write>,
     /// The sectors that a warp touches in a trip, counted for each store.
     pub sectors: usize,
+}
+
+impl Rows {
+    /// Of a trip's cells, counted from the lowest: the one with which it goes on from the trip before.
+    pub fn first_column(&self) -> i64 {
+        if self.direction < 0 { self.length as i64 - 1 } else { 0 }
+    }
 }
 
 /// Where a store goes. Its thread's `own` terms, less `least`, are cells past this row and column of the block's.

@@ -1,0 +1,136 @@
+//! Lets a warp collect the stores of several trips, and write them in long runs.
+//!
+//! When each instance fills a [row](rows) of its own, as under `vmap` of `scan`, a warp's store touches a sector
+//! in each of many rows, and is some twenty times slower than one to neighbouring cells. So the loop is cut into
+//! *chunks* of trips. These write to a *tile* in shared memory, and the warp then copies the tile out, a row at a time.
+
+mod chunks;
+mod rows;
+mod shape;
+
+use frit_kernel::{Builder, Kernel, Memory, Reg, SECTOR_BYTES, Space, Stmt, Target, Ty, Var};
+
+use self::chunks::{Chunker, Threads, Tile};
+use self::rows::{Formulas, Rows};
+use self::shape::Shape;
+use super::counted::{Counters, counted};
+use super::judge::judge_trip;
+
+/// The most trips in a chunk.
+const MAX_TRIPS: usize = 128;
+/// Tiles should leave room for this many warps on a processor, and as much again for the cache.
+const WARPS: usize = 16;
+/// A tile takes its memory from the cache. One of this size must halve the copying to be worth it.
+const DEAR_BYTES: f64 = 32768.0;
+/// Less is not worth the code.
+const LEAST_GAIN: f64 = 1.05;
+
+/// The first `threads` of the grid run the kernel's stages. If there are others, those stand in a branch on `exists`.
+
+pub fn combine_stores(
+    kernel: &mut Kernel,
+    counters: &mut Counters,
+    target: &Target,
+    threads: usize,
+    exists: Option<Reg>,
+) {
+    if target.is_simd() || kernel.is_cooperative() {
+        return;
+    }
+    let formulas = Formulas::of(kernel, counters, target.warp as usize, threads % target.warp as usize);
+    let (mut body, mems) = (std::mem::take(&mut kernel.body), kernel.mems.len());
+    let (offset, threads) = (kernel.shared_bytes(), Threads { all: threads, in_block: kernel.block_threads as usize });
+    Combiner { kernel, counters, target, formulas, threads, exists, offset }.list(&mut body);
+    let has_changed = kernel.mems.len() > mems;
+    let is_entry = |stmt: &Stmt| matches!(stmt, Stmt::If { condition, .. } if Some(*condition) == exists);
+    if let Some((place, exists)) = body.iter().position(is_entry).zip(exists).filter(|_| has_changed) {
+        body.insert(place, Stmt::EndUnless(exists));
+    }
+    kernel.body = body;
+}
+
+struct Combiner<'a> {
+    kernel: &'a mut Kernel,
+    counters: &'a mut Counters,
+    target: &'a Target,
+    formulas: Formulas,
+    threads: Threads,
+    exists: Option<Reg>,
+    /// Where the tiles start. Each loop's have memory of their own, since warps are in different loops at once.
+    offset: usize,
+}
+
+impl Combiner<'_> {
+    /// Goes only where a warp's lanes stay together.
+    fn list(&mut self, stmts: &mut Vec<Stmt>) {
+        for mut stmt in std::mem::take(stmts) {
+            let counted = counted(&stmt, self.counters).filter(|&(counter, _)| self.kernel.vars[counter] == Ty::I32);
+
+            if counted.is_some() || matches!(stmt, Stmt::If { condition, .. } if Some(condition) == self.exists) {
+                stmt.children_mut().for_each(|inner| self.list(inner));
+            }
+            match counted.and_then(|(counter, trips)| Some((counter, self.plan(&stmt, counter, trips)?))) {
+                Some((counter, (all, length))) => stmts.extend(self.in_chunks(stmt, counter, all, length)),
+                None => stmts.push(stmt),
+            }
+        }
+    }
+
+    fn shape(&self, rows: &Rows, length: usize, trips: usize) -> Shape {
+        Shape::of(rows, self.kernel.mems[rows.mem].cell.bytes(), length, length == trips)
+    }
+
+    /// The arrays that should have tiles, and the trips in a chunk.
+    fn plan(&self, stmt: &Stmt, counter: Var, trips: usize) -> Option<(Vec<Rows>, usize)> {
+        let (Stmt::Loop { body, .. }, costs, warp) = (stmt, self.target.costs, self.target.warp as usize) else {
+            return None;
+        };
+        let mut all = self.formulas.rows(self.kernel, body, counter, trips);
+        all.retain(|rows| {
+            let shape = self.shape(rows, trips, trips);
+            let is_scattered = rows.sectors * shape.sector >= 2 * rows.count * rows.length;
+            is_scattered && shape.run >= shape.sector && rows.count.is_multiple_of(shape.bunch(rows))
+        });
+        let sectors = Some(all.iter().map(|rows| rows.sectors).sum::<usize>()).filter(|&sectors| sectors > 0)?;
+
+        let (warps, block_warps) = (self.threads.all.div_ceil(warp), self.threads.in_block / warp);
+        let each = warps.div_ceil(self.target.processors as usize);
+        let room = self.target.shared_bytes / (2 * each.min(WARPS));
+        let choices = (1..=trips.min(MAX_TRIPS)).filter_map(|length| {
+            let shapes = || all.iter().map(|rows| (rows, self.shape(rows, length, trips)));
+            let bytes = shapes().map(|(_, shape)| shape.bytes + 16).sum::<usize>();
+            let copying = shapes().map(|(rows, shape)| rows.count as f64 * shape.copying(warp)).sum::<f64>();
+            let fits = self.offset + bytes * block_warps <= self.target.shared_bytes;
+            let crowding = (bytes as f64 / room as f64).max(1.0) * (1.0 + bytes as f64 / DEAR_BYTES);
+            (fits && shapes().all(|(_, shape)| shape.run >= shape.sector))
+                .then_some((copying / length as f64 * crowding, length))
+        });
+        let (copying, length) = choices.min_by(|a, b| a.0.total_cmp(&b.0))?;
+
+        // A warp waits for the sectors of its store to leave, and memory reads and writes the whole of each.
+        let rest = judge_trip(self.kernel, stmt, self.counters, self.target).0;
+        let in_memory = (warps * sectors * 2 * SECTOR_BYTES) as f64 / costs.bandwidth;
+        let direct = in_memory.max(rest + sectors as f64 * costs.instruction);
+        (direct > LEAST_GAIN * (rest + copying * costs.instruction)).then_some((all, length))
+    }
+
+    /// A loop over chunks of `length` trips of the given loop.
+    fn in_chunks(&mut self, stmt: Stmt, counter: Var, all: Vec<Rows>, length: usize) -> Vec<Stmt> {
+        let Stmt::Loop { head, body, .. } = stmt else { return vec![stmt] };
+        let (trips, warps) = (self.counters[&counter], self.threads.in_block / self.target.warp as usize);
+        let mut tiles = vec![];
+        for rows in all {
+            let shape = self.shape(&rows, length, trips);
+            let (space, cell) = (Space::Shared { offset: self.offset }, self.kernel.mems[rows.mem].cell);
+            let memory = Memory { space, cell, cells: warps * rows.count * shape.width };
+            self.offset += memory.bytes();
+            tiles.push(Tile { rows, shape, mem: self.kernel.mems.push(memory) });
+        }
+
+        let b = Builder::resume(self.target, std::mem::take(self.kernel));
+        let mut chunker = Chunker { b, formulas: &self.formulas, counters: self.counters, threads: self.threads };
+        chunker.run(counter, [head, body].concat(), &tiles, length);
+        *self.kernel = chunker.b.finish();
+        std::mem::take(&mut self.kernel.body)
+    }
+}
