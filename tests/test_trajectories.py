@@ -2,6 +2,7 @@
 
 import random
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,6 +79,51 @@ def test_a_filter_that_reads_rows_too(steps, reverse):
     check_plans(jax.vmap(smooth), distinct(41, steps))
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("steps", "unroll"), [(48, 4), (50, 4), (47, 3)])
+def test_an_unrolled_scan(steps, unroll, reverse):
+    def solve(start):
+        return lax.scan(lambda x, _: (advance(x), (x, x[0])), start, length=steps, reverse=reverse, unroll=unroll)[1]
+
+    check_plans(jax.vmap(solve), distinct(35, 3))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_pieces_that_are_joined_to_a_path(reverse):
+    def solve(start):
+        path, other = orbit(40, reverse)(start), orbit(30, reverse)(start + 1)
+        joined = jnp.concatenate([start[None], 2 * start[None], path, jnp.ones((3, 2), np.int32), start[None]])
+        return joined, jnp.concatenate([other, other[-1:]])
+
+    check_plans(jax.vmap(solve), distinct(35, 2))
+
+
+def test_paths_that_are_interleaved_and_read_again():
+    def solve(start):
+        first, second, number = orbit(40, keep=lambda x: (x, x >> 1, lax.complex(*(x & 255).astype("float32"))))(start)
+        return jnp.stack([first, second], -1), second[3], number, number[::2].imag
+
+    check_plans(jax.vmap(solve), distinct(35, 2))
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_loops_that_change_one_path_in_turn(donate):
+    def smooth(path):
+        path = lax.fori_loop(1, 60, lambda trip, path: path.at[trip].add(advance(path[trip - 1])), path)
+        path = path.at[7].set(path.sum(0))
+
+        def sweep(number, path):
+            return lax.fori_loop(0, 20, lambda trip, path: path.at[20 * number + trip].add(path[59 - trip]), path)
+
+        return lax.optimization_barrier(lax.fori_loop(0, 3, lambda *both: lax.optimization_barrier(sweep(*both)), path))
+
+    def both(paths):
+        return jax.vmap(smooth)(paths), jax.vmap(smooth)(paths.at[:, 0].set(1)[:, ::-1] + 1)
+
+    for function in (both, jax.vmap(smooth)):
+        assert tester.compare(function, [distinct(35, 60, 2)], tester.all_plans(), donate).failures == []
+
+
 def random_case(seed):
     rng = random.Random(seed)
     shape = rng.choice([(rng.randint(2, 300),), (32 * rng.randint(1, 5),), (rng.randint(2, 9), rng.randint(2, 20))])
@@ -146,14 +192,51 @@ def coupled(steps):
     return lambda start: orbit(steps)(start).T, [(100_000,)]
 
 
+def unrolled(steps):
+    return jax.vmap(lambda x: lax.scan(lambda x, _: (advance(x), x), x, length=steps + 1, unroll=4)[1]), [(3000, 3)]
+
+
+def complex_numbers(steps):
+    return orbit(steps, keep=lambda state: lax.complex(state, 2 * state)), [(9000,)]
+
+
+def from_the_start(steps):
+    return jax.vmap(lambda start: jnp.concatenate([start[None], orbit(steps)(start)])), [(30_000, 3)]
+
+
+def recurrence(steps):
+    def fill(start):
+        first = jnp.zeros((steps, 3)).at[0].set(start)
+        return lax.fori_loop(1, steps, lambda trip, path: path.at[trip].set(advance(path[trip - 1])), first)
+
+    return jax.vmap(fill), [(30_000, 3)]
+
+
+def saved_solution(steps):
+    def solve(start):
+        times, control = diffrax.SaveAt(ts=jnp.linspace(0, 1, steps)), diffrax.PIDController(1e-4, 1e-4)
+        term, solver = diffrax.ODETerm(lambda _, y, __: jnp.sin(jnp.roll(y, 1))), diffrax.Tsit5()
+        return diffrax.diffeqsolve(term, solver, 0, 1, 0.01, start, saveat=times, stepsize_controller=control).ys
+
+    return jax.vmap(solve), [(4096, 3)]
+
+
 def network(width):
     def build(steps):
-        def run(weights, inputs):
-            return lax.scan(lambda h, x: (jnp.tanh(h @ weights + x),) * 2, inputs[0], inputs)[1]
+        def run(into, around, inputs):
+            return lax.scan(lambda h, x: (jnp.tanh(x @ into + h @ around),) * 2, jnp.zeros(width), inputs)[1]
 
-        return jax.vmap(run, (None, 0)), [(width, width), (256, steps, width)]
+        return jax.vmap(run, (None, None, 0)), [(64, width), (width, width), (256, steps, 64)]
 
     return build
+
+
+def checked(steps):
+    def keep(state):
+        lax.cond(jnp.isnan(state).any(), lambda: jax.debug.print("not a number"), lambda: None)
+        return state
+
+    return lambda start: orbit(steps, keep=keep)(start).swapaxes(0, 1), [(10_000, 3)]
 
 
 def printing(steps):
@@ -164,9 +247,10 @@ def printing(steps):
     return jax.vmap(orbit(steps, keep=keep)), [(3000, 3)]
 
 
-@pytest.mark.parametrize(
-    "build", [ensemble, two_maps, two_outputs, flattened, coupled, network(32), network(2048), printing]
-)
+MOVED = [two_maps, two_outputs, flattened, unrolled, complex_numbers, from_the_start, coupled, checked, printing]
+
+
+@pytest.mark.parametrize("build", [ensemble, *MOVED, recurrence, saved_solution, network(128), network(2048)])
 def test_more_steps_need_no_more_scratch(build):
     def scratch(steps):
         function, shapes = build(steps)
@@ -174,9 +258,16 @@ def test_more_steps_need_no_more_scratch(build):
         memory = compiled.memory_analysis()
         return memory.temp_size_in_bytes, memory.output_size_in_bytes
 
-    (short, output), (long, _) = scratch(400), scratch(4000)
+    (short, output), (long, _) = scratch(2000), scratch(20_000)
     # A chunk may be up to half as long as it could be, so that it divides the steps.
     assert long <= 2 * short and short < output / 4
+
+
+@pytest.mark.devices("sim", "gpu")
+@pytest.mark.parametrize(("build", "most"), [(saved_solution, 20), (network(128), 20_000 // 50)])
+def test_a_long_path_does_not_send_its_loop_to_the_host(build, most):
+    function, shapes = build(20_000)
+    assert frit.explain(function, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)).launches <= most
 
 
 @pytest.mark.devices("sim", "gpu")

@@ -14,13 +14,14 @@ use crate::plan::Group;
 /// How many outputs an input tries.
 const CANDIDATES: usize = 256;
 
-/// Pairs outputs with the `spent` inputs whose buffers they can take, and marks those inputs as changing.
+/// Adds to `pairs` outputs with the `spent` inputs whose buffers they can take, and marks those inputs as changing.
 pub fn pair(
     graph: &Graph,
     group: &Group,
     spent: &[Value],
     kernel: &mut Kernel,
     params: &[Param],
+    mut pairs: Vec<(Value, Value)>,
 ) -> Vec<(Value, Value)> {
     let views = |kernel: &Kernel, value: Value| -> Vec<Mem> {
         let is_of = |space| matches!(space, Space::Global { param, .. } if matches!(params[param], Param::Value(own) if own == value));
@@ -31,13 +32,14 @@ pub fn pair(
         let kind = graph.definition(*value).map(|op| &op.kind);
         !matches!(kind, Some(OpKind::DynamicUpdateSlice | OpKind::Scatter { .. } | OpKind::Scan { .. } | OpKind::Case))
     };
-    let (mut pairs, mut free) = (vec![], Vec::new());
+    let mut free = Vec::new();
     // Each input takes the earliest output that it can, which leaves the later ones to inputs that are read later.
     if !spent.is_empty() {
         free.extend(
             group.outputs.iter().rev().copied().filter(is_written_once).map(|output| (output, views(kernel, output))),
         );
     }
+    free.retain(|(output, _)| pairs.iter().all(|pair| pair.0 != *output));
     for &input in spent {
         let [read] = views(kernel, input)[..] else { continue };
         let fits = |(output, written): &(Value, Vec<Mem>)| {

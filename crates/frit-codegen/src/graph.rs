@@ -16,9 +16,13 @@ pub struct Splits {
     pub stitched: FxHashMap<Value, Dims>,
 }
 
+/// The longest chain of changes in place that is followed.
+const MAX_UPDATES: usize = 32;
+
 pub struct Graph<'p> {
     /// The arguments whose buffers the caller gives up.
     pub donated: FxHashSet<Value>,
+    arguments: FxHashSet<Value>,
     pub types: &'p Types,
     pub splits: &'p Splits,
     /// The conditions of loops that instances may leave on their own.
@@ -58,6 +62,7 @@ impl<'p> Graph<'p> {
         let repeats = FxHashMap::default();
         let mut graph = Self {
             donated,
+            arguments: program.body.params.iter().copied().collect(),
             types,
             splits,
             tests,
@@ -96,6 +101,41 @@ impl<'p> Graph<'p> {
 
     pub fn uses(&self, value: Value) -> u32 {
         self.uses[value]
+    }
+
+    /// Whether the op that reads a value may go on in its buffer, since nothing else wants that.
+    pub fn is_spare(&self, value: Value) -> bool {
+        let is_callers = self.arguments.contains(&value) && !self.donated.contains(&value);
+        self.uses[value] == 1 && !is_callers && self.definition(value).is_none_or(|op| !is_view(&op.kind))
+    }
+
+    /// How much of one of its results a loop has to write. That is all, unless it changes only some windows of a spare
+    /// array.
+    pub fn share_written(&self, op: &Op, k: usize) -> f64 {
+        let changed =
+            self.is_spare(op.operands[k]).then(|| self.changes(op.results[k], op.operands[k], MAX_UPDATES)).flatten();
+        changed.map_or(1.0, |changed| (changed / self.elements(op.results[k]).max(1) as f64).min(1.0))
+    }
+
+    /// About how many elements are written, if up to `most` updates, loops and branches make `value` of `array` in
+    /// place.
+    fn changes(&self, value: Value, array: Value, most: usize) -> Option<f64> {
+        if value == array {
+            return Some(0.0);
+        }
+        let (op, most) = (self.definition(value)?, most.checked_sub(1)?);
+        let k = op.results.iter().position(|&result| result == value)?;
+        let own = match (&op.kind, &op.regions[..]) {
+            (OpKind::DynamicUpdateSlice, _) => self.elements(op.operands[1]) as f64,
+            (OpKind::Scatter { .. }, _) => self.elements(op.operands[op.results.len() + 1]) as f64,
+            (OpKind::While, [_, body]) => self.trips(op) * self.changes(body.results[k], body.params[k], most)?,
+            (OpKind::Case, branches) => {
+                let each = branches.iter().map(|branch| self.changes(branch.results[k], array, most / branches.len()));
+                return each.sum::<Option<f64>>().map(|all| all / branches.len() as f64);
+            }
+            _ => return None,
+        };
+        Some(own + self.changes(op.operands[k], array, most)?)
     }
 
     /// `None` for a region's parameter.

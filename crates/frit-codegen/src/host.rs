@@ -106,7 +106,7 @@ impl<'p> Writer<'p> {
         self.assign(&results, &arrays, steps);
         self.release(&given_up, steps);
         steps.extend(self.slots(&results).into_iter().map(Step::Unshare));
-        let Made { mut kernel, params, origins, scope, remarks } =
+        let Made { mut kernel, params, inherited, origins, scope, remarks } =
             self.made.remove(&std::ptr::from_ref(group)).expect("each group has been made")?;
         let spent: Vec<Value> = read
             .iter()
@@ -114,9 +114,9 @@ impl<'p> Writer<'p> {
             .filter(|value| self.graph.donated.contains(value) && !arrays.contains(value))
             .collect();
         let (heirs, spent): (Vec<Value>, Vec<Value>) =
-            donation::pair(self.graph, group, &spent, &mut kernel, &params).into_iter().unzip();
+            donation::pair(self.graph, group, &spent, &mut kernel, &params, inherited).into_iter().unzip();
         self.assign(&heirs, &spent, steps);
-        self.release(&spent, steps);
+        self.release(&spent.iter().copied().filter(|value| dying.contains(value)).collect::<Vec<_>>(), steps);
         for &output in &group.outputs {
             steps.push(if heirs.contains(&output) { Step::Unshare } else { Step::Allocate }(self.slot(output)));
         }

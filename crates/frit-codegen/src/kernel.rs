@@ -3,7 +3,7 @@
 //! The cost model sees only sizes, and cannot know which reads will turn out to be registers, shuffles or barriers.
 //! That matters most in loops, so a loop is lowered under several layouts, and the code itself is judged.
 
-use frit_ir::OpKind;
+use frit_ir::{OpKind, Value};
 use frit_kernel::{Kernel, Mem, Reg, Remark, Scope, Target, Team};
 use frit_types::{Error, Loc, Result};
 
@@ -28,6 +28,8 @@ const TIME_PER_LAYOUT: f64 = 10_000.0;
 pub struct Made {
     pub kernel: Kernel,
     pub params: Vec<Param>,
+    /// Outputs that must start as the buffers of inputs, each with its input.
+    pub inherited: Vec<(Value, Value)>,
     pub origins: Vec<Loc>,
     pub scope: Scope,
     pub remarks: Vec<Remark>,
@@ -42,6 +44,7 @@ struct Draft {
     origins: Vec<Loc>,
     counters: Counters,
     exists: Option<Reg>,
+    inherited: Vec<(Value, Value)>,
 }
 
 impl Draft {
@@ -94,7 +97,7 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
         }
     }
     let (time, layout, draft) = best.expect("a group has a layout");
-    let Draft { mut kernel, params, arrays, origins, mut counters, exists } =
+    let Draft { mut kernel, params, arrays, origins, mut counters, exists, inherited } =
         draft.prefetched(layout, target, Distance::Enough);
     let threads = layout.instances(&group.axes) * layout.group;
     if !group.has_loop() {
@@ -109,7 +112,8 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
     finish::place_polls(&mut kernel, &counters, target);
     let params = finish::number_params(&mut kernel).into_iter().map(|old| params[old].clone()).collect();
     let scope = layout.scope(target);
-    let made = Made { kernel, params, origins, scope, remarks: remarks::in_kernel(graph, group, layout, scope) };
+    let made =
+        Made { kernel, params, inherited, origins, scope, remarks: remarks::in_kernel(graph, group, layout, scope) };
     let (name, stages, axes) = (&made.kernel.name, group.members.len(), &group.axes);
     tracing::debug!("{name}: {stages} stages, axes {axes:?}, {layout:?}, about {:.1} us", time / 1e3);
     Ok(made)
@@ -151,8 +155,8 @@ fn with_layout<'p>(
         let near = if layout.group <= target.warp as usize { Team::Lanes(layout.group as u32) } else { Team::Block };
         let far = if layout.group > block_threads { Team::Grid } else { near };
         finish::place_barriers(&mut kernel, near, far, &lowered.alternating, &pipelined);
-        let Lowered { params, arrays, origins, counters, exists, .. } = lowered;
-        return Ok(Draft { kernel, params, arrays, origins, counters, exists });
+        let Lowered { params, arrays, origins, counters, exists, inherited, .. } = lowered;
+        return Ok(Draft { kernel, params, arrays, origins, counters, exists, inherited });
     }
 }
 

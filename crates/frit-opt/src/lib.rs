@@ -72,6 +72,8 @@ const fn optional(name: &'static str, run: fn(Program, &Context) -> Program) -> 
 pub const PASSES: &[Pass] = &[
     required("legalize", |program, _| legalize(program)),
     required("simplify", |program, _| rewrite::simplify(program)),
+    // Before speculation, which puts a branch between a loop and what follows it.
+    optional("turn-stacks", |program, _| loops::turn_stacks(program)),
     optional("speculate", |program, _| loops::speculate(program)),
     optional("drop-guards", |program, _| loops::drop_guards(program)),
     // After speculation, which rids loops of their callbacks.

@@ -12,7 +12,7 @@ use super::tiles::Staged;
 use crate::index::Index;
 use crate::tiling::{FRAGMENT, Tiling};
 
-/// A warp goes through a long chunk in a loop, by so many times the terms of a fragment.
+/// A warp goes through a long chunk in a loop. Each trip takes the terms of this many fragments.
 const DEPTHS: usize = 4;
 
 /// Where a factor is.

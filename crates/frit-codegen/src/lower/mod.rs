@@ -77,6 +77,8 @@ pub struct Lowered {
     /// The arrays whose halves a loop's trips take in turn, each with the number of loops around it.
     pub alternating: Vec<(Mem, usize)>,
     pub counters: Counters,
+    /// Outputs that must start as the buffers of inputs, each with its input.
+    pub inherited: Vec<(Value, Value)>,
     /// Whether a thread has an instance, where that is not certain.
     pub exists: Option<Reg>,
     /// What the kernel's origins stand for.
@@ -137,7 +139,7 @@ struct Lowering<'a, 'p> {
     buffers: FxHashMap<Value, Mem>,
     /// The same buffers as whole words, for atomics.
     words: FxHashMap<Value, Mem>,
-    /// Where values should be written, so that a loop finds them there in its next trip.
+    /// Where values should be written, so that a later stage or trip finds them there.
     destinations: FxHashMap<Value, Home>,
     /// For each loop invariant that was loaded into registers: the ways in which it was dealt.
     hoisted: FxHashMap<Value, Vec<Dealt>>,
@@ -253,6 +255,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let tiles: Vec<usize> = group.axes.iter().zip(&layout.tile).map(|(size, tile)| size / tile).collect();
         self.position = self.indices.unflatten(self.instance, &tiles);
         self.find_shapes();
+        self.find_destinations();
 
         let stages: Vec<_> = group.members.iter().rev().map(|member| (&member.stage, member.sink)).collect();
         self.out.exists = self.b.as_constant(exists).is_none().then_some(exists);

@@ -1,12 +1,13 @@
 //! Where an instance keeps its part of a value, and how threads get at it.
 
-use frit_ir::Value;
+use frit_ir::{OpKind, Value};
 use frit_kernel::{Address, Cast, Mem, Memory, Reg, Regs, Space, Stmt, Ty, element};
 use frit_types::{ArrayType, DType, Dims, strides};
 use rustc_hash::FxHashMap;
 
 use super::spread::{Batch, Spread};
 use super::{Lowering, Param};
+use crate::access::Update;
 use crate::index::{Coords, Index};
 use crate::plan::labels::Labels;
 
@@ -173,6 +174,29 @@ impl Lowering<'_, '_> {
             return Home { duplicate, ..self.buffer(value, &origin, true) };
         }
         self.array(self.graph.dtype(value), &shape, self.threads)
+    }
+
+    /// Lets an array that loops and updates go on to change in place start in the buffer in which it will end.
+    pub(super) fn find_destinations(&mut self) {
+        let (graph, group) = (self.graph, self.group);
+        let changers = group.members.iter().filter(|member| member.sink.is_none()).map(|member| member.stage.op);
+        for op in changers.filter(|op| op.kind == OpKind::While || Update::of(graph, op).is_some()) {
+            for (&array, &result) in op.operands.iter().zip(&op.results) {
+                let first = self.is_first_instance(self.labels(result));
+                let is_own = self.b.as_constant(first).is_some() && self.labels(array) == self.labels(result);
+                if !is_own
+                    || !graph.is_spare(array)
+                    || group.inputs.contains_key(&array)
+                    || group.outputs.contains(&array)
+                {
+                    continue;
+                }
+                let origin = self.part(result).0;
+                let buffer = group.outputs.contains(&result).then(|| self.buffer(result, &origin, true));
+                let home = buffer.or_else(|| self.destinations.get(&result).cloned());
+                self.destinations.extend(home.map(|home| (array, home)));
+            }
+        }
     }
 
     /// Makes room for a value that [`put`](Self::put) will fill: in registers if it has a spread, or else in memory.
@@ -416,7 +440,11 @@ impl Lowering<'_, '_> {
     pub(super) fn take_over_or_copy(&mut self, value: Value, successor: Value) -> Home {
         self.take_over(value, successor).unwrap_or_else(|| {
             let (home, (origin, shape)) = (self.home_for(successor), self.part(successor));
-            if !self.graph.is_undefined(value) {
+            let is_in_buffers =
+                self.group.inputs.contains_key(&value) && self.buffers.get(&successor) == Some(&home.mem);
+            if is_in_buffers && self.graph.is_spare(value) {
+                self.out.inherited.push((successor, value));
+            } else if !self.graph.is_undefined(value) {
                 self.fill(&home, &origin, &shape, &mut |this, at| this.evaluate(value, at));
             }
             home

@@ -310,7 +310,7 @@ impl Model<'_> {
                     // and again.
                     let count = layout.count(extent);
                     if is_in_memory(count, bytes) && !target.is_simd() {
-                        traffic -= 2.0 * (count * bytes) as f64 * instances as f64;
+                        traffic -= entry.runs.min(1.0) * 2.0 * (count * bytes) as f64 * instances as f64;
                     }
                 }
                 Item::Access(access) => {

@@ -11,7 +11,7 @@ const CACHED: usize = 1 << 16;
 
 impl Model<'_> {
     /// The further bytes of traffic if several instances share each short run of a loop's output. Memory then reads and
-    /// writes a whole sector for each run. An instance that has the run to itself collects those of several trips.
+    /// writes a whole sector for each run. An instance that has the run to itself can collect those of several trips.
     pub(super) fn partial_sectors(&self, access: &Access, axes: &[usize], layout: &Layout) -> f64 {
         let run = usize::from(access.local_stride);
         let is_shared =
@@ -85,11 +85,8 @@ impl Model<'_> {
         let whole = rows == 1 && (span == 1 || span == line);
         // Vectors that walk down the columns of a large array use half of each cache line, and nothing fetches it
         // ahead.
-        let is_large = distinct.saturating_mul(layout.instances(axes)) >= CACHED;
-        let is_far = nearest >= 64 && elements >= 32 && is_large;
-        let collides = nearest == Access::COLLIDING.into() && distinct >= 32 && is_large;
+        let is_far = nearest >= 64 && elements >= 32 && distinct.saturating_mul(layout.instances(axes)) >= CACHED;
         let lines = match self.target.is_simd() {
-            true if !whole && collides => 12 * line,
             true if !whole && is_far => 3 * line,
             true if !whole => line,
             true if is_far && span > 1 => 4,

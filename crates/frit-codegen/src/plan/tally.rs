@@ -39,16 +39,6 @@ pub struct Access {
     pub flow: Flow,
 }
 
-impl Access {
-    /// Stands for a stride at which all elements fall in the same set of a cache.
-    pub const COLLIDING: u8 = 128;
-
-    /// All other long strides are alike.
-    fn stride(elements: usize) -> u8 {
-        if elements > 0 && elements.is_multiple_of(1024) { Self::COLLIDING } else { elements.min(64) as u8 }
-    }
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Item {
     /// Instructions.
@@ -162,7 +152,8 @@ impl Counter<'_> {
                 self.tally.has_loop = true;
                 let counter = graph.counter(stage.op);
                 let trips = runs * graph.trips(stage.op);
-                for (&param, initial) in body.region.params.iter().zip(&stage.transfers) {
+                for (k, (&param, initial)) in body.region.params.iter().zip(&stage.transfers).enumerate() {
+                    let runs = runs * graph.share_written(stage.op, k);
                     self.store(param, runs, true);
                     self.transfer(initial, param, runs);
                 }
@@ -235,13 +226,23 @@ impl Counter<'_> {
 
     /// Counts writing a value to its buffer.
     pub fn output(&mut self, value: Value) {
-        let ty = &self.labeller.graph.types[value];
-        self.tally.traffic += ty.bytes() as f64;
-        if self.labeller.graph.definition(value).is_some_and(|op| op.kind == OpKind::While) {
+        let (graph, ty) = (self.labeller.graph, &self.labeller.graph.types[value]);
+        let maker = graph.definition(value).filter(|op| op.kind == OpKind::While);
+        let share =
+            maker.and_then(|op| Some(graph.share_written(op, op.results.iter().position(|&own| own == value)?)));
+        let runs = share.unwrap_or(1.0);
+        self.tally.traffic += runs * ty.bytes() as f64;
+        if maker.is_some() {
             let extent = self.extent(self.labeller.get(value).unwrap_or_default(), &ty.shape, |_| true);
-            self.add(Item::Handover { extent, bytes: ty.dtype.bytes() }, 1.0, 1.0);
+            self.add(Item::Handover { extent, bytes: ty.dtype.bytes() }, runs, 1.0);
         }
-        self.write(value, &ty.shape, self.labeller.get(value).unwrap_or_default(), frit_types::strides(&ty.shape), 1.0);
+        self.write(
+            value,
+            &ty.shape,
+            self.labeller.get(value).unwrap_or_default(),
+            frit_types::strides(&ty.shape),
+            runs,
+        );
     }
 
     fn write(&mut self, value: Value, space: &[usize], labels: Labels, strides: frit_types::Dims, runs: f64) {
@@ -356,8 +357,8 @@ impl Counter<'_> {
         strides: &[usize],
         flow: Flow,
     ) -> Item {
-        let near = |dim: usize| Access::stride(strides[dim]);
-        let along = |dim: usize| Access::stride(strides[dim].saturating_mul(self.local(labels, space, dim)));
+        let near = |dim: usize| strides[dim].min(64) as u8;
+        let along = |dim: usize| strides[dim].saturating_mul(self.local(labels, space, dim)).min(64) as u8;
         let unlabelled = (0..space.len()).filter(|&dim| strides[dim] > 0 && self.local(labels, space, dim) > 1);
         let distinct = self.extent(labels, space, |dim| strides[dim] > 0);
         // Where a program's block lies is not known, and it is likely to follow that of the program before.

@@ -15,7 +15,7 @@ use super::build_loop;
 use super::steps::{Counted, Layers};
 use super::stream::{Chunk, Streams, prefixed};
 use super::sums::{self, Fate, Sum};
-use super::turn::turn_stacks;
+
 use crate::builder::Builder;
 use crate::fold::Placement;
 use crate::rewrite::{Rewriter, rewrite, simplify};
@@ -25,16 +25,17 @@ use crate::survey::{Survey, any_op};
 const TRIPS: usize = 256;
 const MIN_BYTES: usize = 1 << 20;
 const MAX_BYTES: usize = 32 << 20;
-/// So many trips make long runs of a crosswise stack. One with fewer rows than this, or with more bytes in each row of
-/// a layer, is written as it is.
-const CROSSWISE: usize = 64;
+/// A crosswise stack is written as it is if it has fewer rows, or if a layer has as many bytes in each. Otherwise a
+/// chunk wants so many trips, whatever its size.
+const MIN_ROWS: usize = 64;
+const LONG_RUN: usize = 64;
+const CROSSWISE_TRIPS: usize = 64;
 
 /// A product with fewer terms in each sum is cheaper to do than to load, and a smaller matrix stays in registers.
 const MIN_TERMS: usize = 16;
 const MIN_MATRIX: usize = 1024;
 
 pub(crate) fn batch_steps(program: Program) -> Program {
-    let program = turn_stacks(program);
     let survey = Survey::of(&program);
     if !any_op(&program.body, |op| Plan::of(&survey, op).is_some()) {
         return program;
@@ -112,8 +113,8 @@ impl<'p> Plan<'p> {
                 streams.counted.output(carry).filter(|_| sums.iter().all(|sum| sum.carry != carry))?;
             let stack = &survey.types[update.results[0]];
             let (rows, run) = (&stack.shape[..layers.dim], &stack.shape[layers.dim + 1..]);
-            let is_short = run.iter().product::<usize>() * stack.dtype.bytes() < CROSSWISE;
-            let is_apart = rows.iter().product::<usize>() >= CROSSWISE;
+            let is_short = run.iter().product::<usize>() * stack.dtype.bytes() < LONG_RUN;
+            let is_apart = rows.iter().product::<usize>() >= MIN_ROWS;
             (is_short && is_apart && rows.iter().any(|&size| streams.couples(size))).then_some((carry, update, layers))
         };
         let crosswise: Vec<_> = (0..op.results.len()).filter_map(crosswise).collect();
@@ -134,7 +135,7 @@ impl<'p> Plan<'p> {
 
         let most = TRIPS
             .clamp(MIN_BYTES / bytes, MAX_BYTES / bytes)
-            .max(if crosswise.is_empty() { 0 } else { CROSSWISE })
+            .max(if crosswise.is_empty() { 0 } else { CROSSWISE_TRIPS })
             .min(trips);
         // A remainder needs a second copy of the loop.
         let length =

@@ -23,6 +23,7 @@ pub(crate) use guards::drop_guards;
 pub(crate) use sparse::add_in_place;
 pub(crate) use speculate::speculate;
 pub(crate) use split::split;
+pub(crate) use turn::turn_stacks;
 
 use crate::rewrite::Rewriter;
 

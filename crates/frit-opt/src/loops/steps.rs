@@ -40,13 +40,13 @@ impl<'p> Counted<'p> {
         Some((update, self.layers(update.results[0], update.operands[1], &update.operands[2..])?))
     }
 
-    /// Whether the loop writes all of a carry, a layer or several at a time, and reads none of it.
-    pub fn overwrites(&self, carry: usize) -> bool {
-        self.sole_update(carry).is_some_and(|update| {
-            let stack = update.results[0];
-            let runs = self.runs(stack, update.operands[1], &update.operands[2..]);
-            runs.is_some_and(|(layers, length)| length * self.trips() == self.survey.types[stack].shape[layers.dim])
-        })
+    /// For a carry that the loop writes a layer or several at a time, and does not read: the update, the dimension, and
+    /// the layers that it writes.
+    pub fn written(&self, carry: usize) -> Option<(&'p Op, usize, std::ops::Range<usize>)> {
+        let update = self.sole_update(carry)?;
+        let (layers, length) = self.runs(update.results[0], update.operands[1], &update.operands[2..])?;
+        let first = layers.first - if layers.downwards { length * (self.trips() - 1) } else { 0 };
+        Some((update, layers.dim, first..first + length * self.trips()))
     }
 
     fn sole_update(&self, carry: usize) -> Option<&'p Op> {

@@ -66,11 +66,13 @@ impl<'p> Streams<'p> {
         };
         size > 1
             && any_op(self.counted.body, |op| {
-                let is_opaque = matches!(
+                // The regions of control flow are looked at on their own, and the rest lose track of dimensions
+                // harmlessly.
+                let is_ignored = matches!(
                     op.kind,
                     OpKind::While | OpKind::Case | OpKind::Reshape | OpKind::DynamicSlice | OpKind::DynamicUpdateSlice
                 );
-                !is_opaque && !op.results.is_empty() && (0..op.operands.len()).any(|k| mixes(op, k))
+                !is_ignored && !op.results.is_empty() && (0..op.operands.len()).any(|k| mixes(op, k))
             })
     }
 

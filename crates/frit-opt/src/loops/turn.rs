@@ -1,77 +1,258 @@
-//! Lets a loop fill a stack in the order in which it is wanted, so that it is not held twice.
+//! Lets a loop fill a stack in the form in which it is wanted, so that it is not held twice.
 //!
-//! `vmap` of `scan` stacks the steps first, and then transposes the instances to the front. Written in that order, the
-//! stack is *crosswise*: a layer is a short run in each of many rows. An instance that has a row to itself writes it
-//! well enough. Where the rows are coupled, [`super::batch`] goes on to write them a chunk of trips at a time.
+//! `vmap` of `scan` stacks the steps first, and then transposes the instances to the front. An unrolled `scan` reshapes
+//! its stack and appends the last steps, and the parts of complex numbers are interleaved. Such a *move* on the way to
+//! a region's result is done to each trip's window instead, one move in each round. Other ops look through moves
+//! anyway.
+//!
+//! A transposed stack is *crosswise*: a layer is a short run in each of many rows. An instance that has a row to itself
+//! writes it well enough. Where the rows are coupled, [`super::batch`] goes on to write a chunk of trips at a time.
+
+use std::cell::RefCell;
 
 use frit_ir::{Op, OpKind, Program, Value, Values};
-use frit_types::Dims;
-use rustc_hash::FxHashMap;
+use frit_types::{ArrayType, BinaryOp, DType, Dims};
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
 use super::build_loop;
 use super::steps::Counted;
 use crate::builder::Builder;
 use crate::rewrite::{Rewriter, rewrite};
-use crate::survey::Survey;
+use crate::survey::{Survey, Types};
 
-pub(super) fn turn_stacks(program: Program) -> Program {
-    let (survey, mut orders) = (Survey::of(&program), FxHashMap::<Value, Dims>::default());
-    // Other ops look through a transpose. Only a region's result has to be copied.
-    let mut results = program.body.results.to_vec();
-    program.body.walk(&mut |op| results.extend(op.regions.iter().flat_map(|region| &region.results)));
-    orders.extend(results.into_iter().filter_map(|result| transposed_stack(&survey, result)));
-    if orders.is_empty() {
-        return program;
-    }
-    rewrite(&program, &|rewriter, op| {
-        let orders: Vec<Option<&Dims>> = op.results.iter().map(|result| orders.get(result)).collect();
-        orders.iter().any(Option::is_some).then(|| turned(rewriter, op, &orders))
-    })
-}
+const MAX_ROUNDS: usize = 6;
 
-/// The output of a loop that a value is a transpose of, with the permutation.
-fn transposed_stack(survey: &Survey, value: Value) -> Option<(Value, Dims)> {
-    let op = survey.definition(value)?;
-    match (&op.kind, &op.operands[..]) {
-        (OpKind::Reshape, &[operand]) => transposed_stack(survey, operand),
-        (OpKind::Transpose { permutation }, &[stack]) => {
-            let counted = Counted::of(survey, survey.definition(stack)?)?;
-            counted.output(counted.op.results.iter().position(|&result| result == stack)?)?;
-            Some((stack, permutation.clone()))
+pub(crate) fn turn_stacks(mut program: Program) -> Program {
+    for _ in 0..MAX_ROUNDS {
+        let survey = Survey::of(&program);
+        let ((moves, late), filled) = (find_moves(&survey, &program), RefCell::new(FxHashMap::default()));
+        if moves.is_empty() && late.is_empty() {
+            break;
         }
-        _ => None,
+        program = rewrite(&program, &|rewriter, op| {
+            if let Some(join) = op.results.first().and_then(|result| late.get(result)) {
+                return transpose_pieces(rewriter, op, join);
+            }
+            let own: Vec<&Move> = moves.iter().filter(|it| std::ptr::eq(it.stacks[0].maker, op)).collect();
+            if own.is_empty() {
+                let it = moves.iter().find(|it| std::ptr::eq(it.op, op))?;
+                return Some(smallvec![it.finish(rewriter, *filled.borrow().get(&op.results[0])?)]);
+            }
+            let mut results = with_moves(rewriter, op, &own);
+            for (it, array) in own.iter().zip(results.drain(op.results.len()..).collect::<Values>()) {
+                it.undo(&mut rewriter.b, survey.types, array, &mut results);
+                filled.borrow_mut().insert(it.op.results[0], array);
+            }
+            Some(results)
+        });
+    }
+    program
+}
+
+/// A result of a loop that writes all of it, along `dim`, and reads none.
+struct Stack<'p> {
+    value: Value,
+    maker: &'p Op,
+    carry: usize,
+    update: &'p Op,
+    dim: usize,
+}
+
+impl<'p> Stack<'p> {
+    fn of(survey: &'p Survey<'p>, value: Value) -> Option<Self> {
+        let counted = Counted::of(survey, survey.definition(value)?)?;
+        let carry = counted.op.results.iter().position(|&result| result == value)?;
+        let (update, dim, written) = counted.written(carry)?;
+        (written.len() == survey.types[value].shape[dim]).then_some(Self {
+            value,
+            maker: counted.op,
+            carry,
+            update,
+            dim,
+        })
+    }
+
+    fn start(&self) -> Value {
+        self.update.operands[2 + self.dim]
     }
 }
 
-/// The loop with some carries transposed. All else sees them through transposes back, which the builder cancels.
-fn turned(rewriter: &mut Rewriter, op: &Op, orders: &[Option<&Dims>]) -> Values {
-    let each = |b: &mut Builder, values: &[Value], turn: fn(&mut Builder, Value, &[usize]) -> Value| -> Values {
-        values.iter().zip(orders).map(|(&value, order)| order.map_or(value, |order| turn(b, value, order))).collect()
-    };
-    let ([condition, body], initial) = ([&op.regions[0], &op.regions[1]], rewriter.values(&op.operands));
-    let initial = each(&mut rewriter.b, &initial, Builder::transpose);
-    let test = |rewriter: &mut Rewriter, carries: &[Value]| {
-        let carries = each(&mut rewriter.b, carries, transpose_back);
-        rewriter.inline(condition, &carries)[0]
-    };
-    let results = build_loop(rewriter, &initial, test, |rewriter, carries| {
-        let as_before = each(&mut rewriter.b, carries, transpose_back);
-        let next = rewriter.inline_with(body, &as_before, |rewriter, update| {
-            let carry = body.results.iter().position(|next| update.results.contains(next))?;
-            let (order, operands) = (orders[carry]?, rewriter.values(&update.operands));
-            let starts: Values = order.iter().map(|&dim| operands[2 + dim]).collect();
-            let layer = rewriter.b.transpose(operands[1], order);
-            let stack = rewriter.b.dynamic_update_slice(carries[carry], layer, &starts);
-            Some(smallvec![transpose_back(&mut rewriter.b, stack, order)])
-        });
-        each(&mut rewriter.b, &next, Builder::transpose)
-    });
-    each(&mut rewriter.b, &results, transpose_back)
+enum How {
+    /// With the op's permutation.
+    Transpose(Dims),
+    /// Each layer becomes this many.
+    Reshape(usize),
+    /// The stacks are joined along this other dimension.
+    Zip(usize),
+    /// The stack is this one of the pieces that are joined along its own dimension, and starts at this layer.
+    Extend(usize, usize),
 }
 
-fn transpose_back(b: &mut Builder, value: Value, order: &[usize]) -> Value {
-    let mut back: Dims = (0..order.len()).collect();
-    back.sort_by_key(|&dim| order[dim]);
-    b.transpose(value, &back)
+struct Move<'p> {
+    op: &'p Op,
+    stacks: Vec<Stack<'p>>,
+    how: How,
+    /// The dimension of the result along which the trips go.
+    dim: usize,
+}
+
+/// The moves whose operands are stacks, no two of which share one. Also the transposes that come too late, after a
+/// stack is joined to other pieces, each with that join.
+fn find_moves<'p>(survey: &'p Survey<'p>, program: &'p Program) -> (Vec<Move<'p>>, FxHashMap<Value, &'p Op>) {
+    // With each value, whether it is copied on its way to a result. A reshape alone copies nothing.
+    let mut open: Vec<(Value, bool)> = program.body.results.iter().map(|&value| (value, false)).collect();
+    program
+        .body
+        .walk(&mut |op| open.extend(op.regions.iter().flat_map(|region| &region.results).map(|&it| (it, false))));
+    let (mut seen, mut moves, mut late) = (FxHashSet::default(), vec![], FxHashMap::default());
+    while let Some((value, is_copied)) = open.pop() {
+        let Some(op) = survey.definition(value).filter(|_| seen.insert((value, is_copied))) else { continue };
+        let is_copied = match op.kind {
+            OpKind::Transpose { .. } | OpKind::Concatenate { .. } => true,
+            OpKind::Reshape | OpKind::Broadcast { .. } => is_copied,
+            _ => continue,
+        };
+        let joins = |join: &&Op| {
+            survey.uses[join.results[0]] == 1
+                && matches!(join.kind, OpKind::Concatenate { .. })
+                && join.operands.iter().any(|&piece| holds_stack(survey, piece))
+        };
+        if let (OpKind::Transpose { .. }, Some(join)) = (&op.kind, survey.definition(op.operands[0]).filter(joins)) {
+            late.insert(value, join);
+            continue;
+        }
+        open.extend(op.operands.iter().map(|&operand| (operand, is_copied)));
+        moves.extend(Move::of(survey, op).filter(|_| is_copied));
+    }
+    moves.retain(|it| it.stacks.iter().all(|stack| seen.insert((stack.value, false))));
+    (moves, late)
+}
+
+fn holds_stack(survey: &Survey, value: Value) -> bool {
+    match survey.definition(value) {
+        Some(op) if op.kind == OpKind::Reshape => holds_stack(survey, op.operands[0]),
+        _ => Stack::of(survey, value).is_some(),
+    }
+}
+
+/// Transposes the pieces, and then joins them.
+fn transpose_pieces(rewriter: &mut Rewriter, transpose: &Op, join: &Op) -> Option<Values> {
+    let (OpKind::Transpose { permutation }, OpKind::Concatenate { dim }) = (&transpose.kind, &join.kind) else {
+        return None;
+    };
+    let (pieces, b) = (rewriter.values(&join.operands), &mut rewriter.b);
+    let pieces: Values = pieces.iter().map(|&piece| b.transpose(piece, permutation)).collect();
+    Some(smallvec![b.concatenate(&pieces, permutation.iter().position(|own| own == dim)?)])
+}
+
+impl<'p> Move<'p> {
+    fn of(survey: &'p Survey<'p>, op: &'p Op) -> Option<Self> {
+        let (shape, to) = (|value: Value| &survey.types[value].shape, &survey.types[op.results[0]]);
+        let place = (0..op.operands.len()).max_by_key(|&k| survey.types[op.operands[k]].elements())?;
+        let stack = Stack::of(survey, op.operands[place])?;
+        let (from, own) = (&survey.types[stack.value], stack.dim);
+        let (how, dim) = match &op.kind {
+            OpKind::Transpose { permutation } => {
+                (How::Transpose(permutation.clone()), permutation.iter().position(|&dim| dim == own)?)
+            }
+            &OpKind::Concatenate { dim } if dim == own => {
+                let first = op.operands[..place].iter().map(|&piece| shape(piece)[dim]).sum();
+                let is_most = survey.uses[stack.value] == 1 && 2 * from.shape[dim] > to.shape[dim];
+                (is_most.then_some(How::Extend(place, first))?, dim)
+            }
+            &OpKind::Concatenate { dim } => {
+                let is_alike = |other: &Stack| {
+                    std::ptr::eq(other.maker, stack.maker) && other.dim == own && other.start() == stack.start()
+                };
+                let stacks = op.operands.iter().map(|&piece| Stack::of(survey, piece).filter(is_alike));
+                return Some(Self { op, stacks: stacks.collect::<Option<_>>()?, how: How::Zip(dim), dim: own });
+            }
+            OpKind::Broadcast { dims } if !dims.is_sorted() || from.elements() != to.elements() => return None,
+            _ => {
+                let before = |shape: &[usize], dim: usize| shape[..dim].iter().product::<usize>();
+                let dim = (0..to.rank()).rfind(|&dim| before(&to.shape, dim) == before(&from.shape, own))?;
+                let (layers, length) = (from.shape[own], to.shape[dim]);
+                (length.is_multiple_of(layers).then_some(How::Reshape(length / layers))?, dim)
+            }
+        };
+        // A window's start is computed in the type of the old one.
+        let is_narrow = survey.types[stack.start()].dtype.bits() < 32 || i32::try_from(to.shape[dim]).is_err();
+        (!is_narrow && to.elements() > 0).then(|| Self { op, stacks: vec![stack], how, dim })
+    }
+
+    /// Writes a trip's windows, which were to go to the stacks at `start`.
+    fn write(&self, b: &mut Builder, array: Value, windows: &[Value], start: Value) -> Value {
+        let mut adjust = |op: BinaryOp, by: usize| {
+            let by = b.splat(b.ty(start).clone(), by as u64);
+            b.binary(op, start, by)
+        };
+        let (start, window) = match self.how {
+            How::Transpose(ref order) => (start, b.transpose(windows[0], order)),
+            How::Zip(along) => (start, b.concatenate(windows, along)),
+            How::Extend(_, first) => (adjust(BinaryOp::Add, first), windows[0]),
+            How::Reshape(factor) => {
+                let (start, mut shape) = (adjust(BinaryOp::Multiply, factor), b.shape(array));
+                shape[self.dim] = b.shape(windows[0])[self.stacks[0].dim] * factor;
+                (start, b.reshape(windows[0], &shape))
+            }
+        };
+        b.update_along(array, window, self.dim, start)
+    }
+
+    /// Lets the stacks' other readers see them through views of the array.
+    fn undo(&self, b: &mut Builder, types: &Types, array: Value, results: &mut [Value]) {
+        let mut end = 0;
+        for Stack { value, carry, .. } in &self.stacks {
+            let shape = &types[*value].shape;
+            results[*carry] = match self.how {
+                How::Transpose(ref order) => {
+                    let mut back: Dims = (0..order.len()).collect();
+                    back.sort_by_key(|&dim| order[dim]);
+                    b.transpose(array, &back)
+                }
+                How::Reshape(_) => b.reshape(array, shape),
+                How::Zip(along) => {
+                    end += shape[along];
+                    b.slice_along(array, along, end - shape[along]..end)
+                }
+                How::Extend(_, first) => b.slice_along(array, self.dim, first..first + shape[self.dim]),
+            };
+        }
+    }
+
+    /// The op's result, from the array that the loop has filled. Other pieces are written outwards from the stack.
+    fn finish(&self, rewriter: &mut Rewriter, array: Value) -> Value {
+        let How::Extend(place, _) = self.how else { return array };
+        let (pieces, b) = (rewriter.values(&self.op.operands), &mut rewriter.b);
+        (0..place).rev().chain(place + 1..pieces.len()).fold(array, |array, k| {
+            let start: usize = pieces[..k].iter().map(|&piece| b.shape(piece)[self.dim]).sum();
+            let start = b.splat(ArrayType::scalar(DType::I32), start as u64);
+            b.update_along(array, pieces[k], self.dim, start)
+        })
+    }
+}
+
+/// The loop with a further carry for each move's result.
+fn with_moves(rewriter: &mut Rewriter, op: &Op, moves: &[&Move]) -> Values {
+    let ([condition, body], own) = ([&op.regions[0], &op.regions[1]], op.operands.len());
+    let mut initial = rewriter.values(&op.operands);
+    let types = rewriter.types(&moves.iter().map(|it| it.op.results[0]).collect::<Values>());
+    initial.extend(types.into_iter().map(|ty| rewriter.b.splat(ty, 0)));
+    let test = |rewriter: &mut Rewriter, carries: &[Value]| rewriter.inline(condition, &carries[..own])[0];
+    build_loop(rewriter, &initial, test, |rewriter, carries| {
+        let mut updates = FxHashMap::default();
+        let mut next = rewriter.inline_with(body, &carries[..own], |rewriter, op| {
+            if op.kind == OpKind::DynamicUpdateSlice {
+                updates.insert(op.results[0], rewriter.values(&op.operands));
+            }
+            None
+        });
+        let operand = |stack: &Stack, k: usize| updates[&stack.update.results[0]][k];
+        for (it, &array) in moves.iter().zip(&carries[own..]) {
+            let windows: Values = it.stacks.iter().map(|stack| operand(stack, 1)).collect();
+            next.push(it.write(&mut rewriter.b, array, &windows, operand(&it.stacks[0], 2 + it.stacks[0].dim)));
+        }
+        next
+    })
 }

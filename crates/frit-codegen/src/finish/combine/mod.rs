@@ -37,13 +37,14 @@ pub fn combine_stores(
     if target.is_simd() || kernel.is_cooperative() {
         return;
     }
+    // Before any loop is added, for the counters of those differ between threads.
     let formulas = Formulas::of(kernel, counters, target.warp as usize, threads % target.warp as usize);
-    let (mut body, mems) = (std::mem::take(&mut kernel.body), kernel.mems.len());
+    let mut body = std::mem::take(&mut kernel.body);
     let (offset, threads) = (kernel.shared_bytes(), Threads { all: threads, in_block: kernel.block_threads as usize });
     Combiner { kernel, counters, target, formulas, threads, exists, offset }.list(&mut body);
-    let has_changed = kernel.mems.len() > mems;
+    let has_tiles = kernel.shared_bytes() > offset;
     let is_entry = |stmt: &Stmt| matches!(stmt, Stmt::If { condition, .. } if Some(*condition) == exists);
-    if let Some((place, exists)) = body.iter().position(is_entry).zip(exists).filter(|_| has_changed) {
+    if let Some((place, exists)) = body.iter().position(is_entry).zip(exists).filter(|_| has_tiles) {
         body.insert(place, Stmt::EndUnless(exists));
     }
     kernel.body = body;
@@ -70,7 +71,7 @@ impl Combiner<'_> {
                 stmt.children_mut().for_each(|inner| self.list(inner));
             }
             match counted.and_then(|(counter, trips)| Some((counter, self.plan(&stmt, counter, trips)?))) {
-                Some((counter, (all, length))) => stmts.extend(self.in_chunks(stmt, counter, all, length)),
+                Some((counter, (all, length))) => stmts.extend(self.in_chunks(&stmt, counter, all, length)),
                 None => stmts.push(stmt),
             }
         }
@@ -98,7 +99,7 @@ impl Combiner<'_> {
         let room = self.target.shared_bytes / (2 * each.min(WARPS));
         let choices = (1..=trips.min(MAX_TRIPS)).filter_map(|length| {
             let shapes = || all.iter().map(|rows| (rows, self.shape(rows, length, trips)));
-            let bytes = shapes().map(|(_, shape)| shape.bytes + 16).sum::<usize>();
+            let bytes = shapes().map(|(_, shape)| shape.bytes).sum::<usize>();
             let copying = shapes().map(|(rows, shape)| rows.count as f64 * shape.copying(warp)).sum::<f64>();
             let fits = self.offset + bytes * block_warps <= self.target.shared_bytes;
             let crowding = (bytes as f64 / room as f64).max(1.0) * (1.0 + bytes as f64 / DEAR_BYTES);
@@ -115,8 +116,7 @@ impl Combiner<'_> {
     }
 
     /// A loop over chunks of `length` trips of the given loop.
-    fn in_chunks(&mut self, stmt: Stmt, counter: Var, all: Vec<Rows>, length: usize) -> Vec<Stmt> {
-        let Stmt::Loop { head, body, .. } = stmt else { return vec![stmt] };
+    fn in_chunks(&mut self, stmt: &Stmt, counter: Var, all: Vec<Rows>, length: usize) -> Vec<Stmt> {
         let (trips, warps) = (self.counters[&counter], self.threads.in_block / self.target.warp as usize);
         let mut tiles = vec![];
         for rows in all {
@@ -129,7 +129,7 @@ impl Combiner<'_> {
 
         let b = Builder::resume(self.target, std::mem::take(self.kernel));
         let mut chunker = Chunker { b, formulas: &self.formulas, counters: self.counters, threads: self.threads };
-        chunker.run(counter, [head, body].concat(), &tiles, length);
+        chunker.run(counter, stmt.children().flatten().cloned().collect(), &tiles, length);
         *self.kernel = chunker.b.finish();
         std::mem::take(&mut self.kernel.body)
     }

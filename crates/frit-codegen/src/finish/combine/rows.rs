@@ -157,6 +157,9 @@ impl Formulas {
         }
     }
 
+    /// The stores may be put off to the end of a chunk if they all move alike from trip to trip, no row runs into the
+    /// next, each warp writes every new cell of its own rows exactly once, and the lanes of a partial warp have its
+    /// first rows.
     fn recognise(&self, kernel: &Kernel, mem: Mem, sites: &[Site], counter: Var, trips: usize) -> Option<Rows> {
         let (mut splits, mut index_ty) = (vec![], Ty::I32);
         for site in sites {
@@ -169,6 +172,7 @@ impl Formulas {
         let (step, common) = (splits[0].0.step, splits[0].0.common.clone());
         let (length, written) = (step.unsigned_abs() as usize, splits.iter().map(|split| split.1).sum::<i64>());
         let agree = splits.iter().all(|(split, _)| split.step == step && split.common == common);
+        // A warp must have room for two rows.
         if !agree || length == 0 || 2 * length > written as usize * self.warp {
             return None;
         }
@@ -188,7 +192,6 @@ impl Formulas {
             return None;
         }
 
-        // Each warp must write every cell of its own rows once, and the last warp's lanes its first rows.
         let (mut unwritten, mut writes) = (vec![true; self.threads / self.warp * count * length], vec![]);
         for (table, (split, width)) in tables.iter().zip(splits) {
             let least = table.iter().map(|(_, own)| *own).min()?;

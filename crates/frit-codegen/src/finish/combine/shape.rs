@@ -31,7 +31,7 @@ impl Shape {
         let mut steps = rows.common.values().copied().chain([edge, rows.pitch, run as i64]);
         let is_ragged = !has_one_chunk && run >= sector && steps.any(|step| step % sector as i64 != 0);
         let width = (if is_ragged { 2 * run + sector } else { run }) | 1;
-        Self { sector, run, is_ragged, width, bytes: rows.count * width * cell_bytes }
+        Self { sector, run, is_ragged, width, bytes: (rows.count * width * cell_bytes).next_multiple_of(16) }
     }
 
     /// Whether a ragged row's part of a chunk can be longer than a run.
