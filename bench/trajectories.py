@@ -82,7 +82,7 @@ def sized(loop: Callable[[int, int, int], Case], instances: int, steps: int, siz
     return loop(instances if full else max(instances // 16, 1), steps, size)
 
 
-for kind, *sizes in [
+for kind, instances, steps, size in [
     (orbits, 512, 10_000, 3),
     (orbits, 16_384, 1000, 3),
     (orbits, 65_536, 1001, 1),
@@ -97,6 +97,5 @@ for kind, *sizes in [
     (sequences, 512, 500, 64),
     (coupled, 131_072, 300, 1),
 ]:
-    WORKLOADS["_".join([kind.__name__, *map(str, sizes)])] = Workload(
-        "trajectories", False, partial(sized, kind, *sizes)
-    )
+    build = partial(sized, kind, instances, steps, size)
+    WORKLOADS[f"{kind.__name__}_{instances}_{steps}_{size}"] = Workload("paths", False, build)

@@ -26,7 +26,6 @@ const DEAR_BYTES: f64 = 32768.0;
 const LEAST_GAIN: f64 = 1.05;
 
 /// The first `threads` of the grid run the kernel's stages. If there are others, those stand in a branch on `exists`.
-
 pub fn combine_stores(
     kernel: &mut Kernel,
     counters: &mut Counters,
