@@ -23,7 +23,7 @@ import random
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -93,7 +93,7 @@ class Outcome:
     """The scopes of the kernels that ran a loop, under any plan."""
 
 
-def compare(function: Any, args: Sequence[np.ndarray], plans: Sequence[Plan], donate: bool = False) -> Outcome:
+def compare(function: Any, args: Sequence[np.ndarray], plans: Iterable[Plan], donate: bool = False) -> Outcome:
     """Runs a function under each plan."""
     with warnings.catch_warnings(action="ignore"):  # Not every argument has a result to be donated to.
         lowered = jax.jit(function, keep_unused=True, donate_argnums=range(len(args) * donate)).lower(*args)
@@ -122,9 +122,16 @@ def require_equal(name: str, array: jax.Array, want: np.ndarray) -> None:
         raise ValueError(f"{name} {got.shape} is wrong in {len(wrong)} places: {list(at)} is {got[at]}, not {want[at]}")
 
 
-def run(program: Program, plans: Sequence[Plan]) -> Outcome:
+def run(program: Program, plans: Iterable[Plan]) -> Outcome:
     with jax.enable_x64(program.x64):
         return compare(program, program.args, plans, donate=program.seed % 2 == 1)
+
+
+def watched(plans: Iterable[Plan]) -> Iterator[Plan]:
+    """Gives each plan its own time: a forced one can be very slow on the simulator."""
+    for plan in plans:
+        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+        yield plan
 
 
 def test(seed: int, forced: int | None) -> Outcome:
@@ -132,7 +139,8 @@ def test(seed: int, forced: int | None) -> Outcome:
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
     own, *others = all_plans()
     try:
-        return run(Program(seed), [own, *(others if forced is None else random.Random(seed).sample(others, forced))])
+        plans = [own, *(others if forced is None else random.Random(seed).sample(others, forced))]
+        return run(Program(seed), watched(plans))
     except Exception as failure:
         return Outcome([({}, f"no reference: {failure!r}"[:300])])
     finally:
