@@ -83,7 +83,10 @@ def test_a_filter_that_reads_rows_too(steps, reverse):
 @pytest.mark.parametrize(("steps", "unroll"), [(48, 4), (50, 4), (47, 3)])
 def test_an_unrolled_scan(steps, unroll, reverse):
     def solve(start):
-        return lax.scan(lambda x, _: (advance(x), (x, x[0])), start, length=steps, reverse=reverse, unroll=unroll)[1]
+        def step(x, _):
+            return advance(x), (x, x[0], lax.complex(*(x[:2] & 255).astype("float32")))
+
+        return lax.scan(step, start, length=steps, reverse=reverse, unroll=unroll)[1]
 
     check_plans(jax.vmap(solve), distinct(35, 3))
 
@@ -122,6 +125,15 @@ def test_loops_that_change_one_path_in_turn(donate):
 
     for function in (both, jax.vmap(smooth)):
         assert tester.compare(function, [distinct(35, 60, 2)], tester.all_plans(), donate).failures == []
+
+
+@pytest.mark.parametrize("which", [0, 1, 2])
+def test_paths_from_branches(which):
+    def choose(which, start, old):
+        branches = [jax.vmap(orbit(40)), jax.vmap(orbit(40, reverse=True)), lambda _: old + 1]
+        return lax.switch(which, branches, start)
+
+    check_plans(choose, np.array(which, np.int32), distinct(35, 3), distinct(35, 40, 3))
 
 
 def random_case(seed):
@@ -193,7 +205,10 @@ def coupled(steps):
 
 
 def unrolled(steps):
-    return jax.vmap(lambda x: lax.scan(lambda x, _: (advance(x), x), x, length=steps + 1, unroll=4)[1]), [(3000, 3)]
+    def solve(start):
+        return lax.scan(lambda x, _: (advance(x), (x, lax.complex(3 * x, 2 * x))), start, length=steps + 1, unroll=4)[1]
+
+    return jax.vmap(solve), [(3000, 3)]
 
 
 def complex_numbers(steps):
@@ -261,6 +276,15 @@ def test_more_steps_need_no_more_scratch(build):
     (short, output), (long, _) = scratch(2000), scratch(20_000)
     # A chunk may be up to half as long as it could be, so that it divides the steps.
     assert long <= 2 * short and short < output / 4
+
+
+@pytest.mark.parametrize("steps", [1000, 10_000])
+def test_a_branch_writes_its_path_in_place(steps):
+    def choose(flag, start):
+        return lax.cond(flag, jax.vmap(orbit(steps)), jax.vmap(orbit(steps, reverse=True)), start)
+
+    compiled = jax.jit(choose).lower(True, jax.ShapeDtypeStruct((1024, 4), "int32")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 2 * 1024 * 4 * 4
 
 
 @pytest.mark.devices("sim", "gpu")

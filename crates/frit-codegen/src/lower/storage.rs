@@ -1,6 +1,6 @@
 //! Where an instance keeps its part of a value, and how threads get at it.
 
-use frit_ir::{OpKind, Value};
+use frit_ir::{Op, OpKind, Value};
 use frit_kernel::{Address, Cast, Mem, Memory, Reg, Regs, Space, Stmt, Ty, element};
 use frit_types::{ArrayType, DType, Dims, strides};
 use rustc_hash::FxHashMap;
@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::spread::{Batch, Spread};
 use super::{Lowering, Param};
 use crate::access::Update;
+use crate::graph::Graph;
 use crate::index::{Coords, Index};
 use crate::plan::labels::Labels;
 
@@ -176,12 +177,12 @@ impl Lowering<'_, '_> {
         self.array(self.graph.dtype(value), &shape, self.threads)
     }
 
-    /// Lets an array that loops and updates go on to change in place start in the buffer in which it will end.
+    /// Lets an array that becomes an output, through loops, branches and updates, start in that output's buffer.
     pub(super) fn find_destinations(&mut self) {
         let (graph, group) = (self.graph, self.group);
         let changers = group.members.iter().filter(|member| member.sink.is_none()).map(|member| member.stage.op);
-        for op in changers.filter(|op| op.kind == OpKind::While || Update::of(graph, op).is_some()) {
-            for (&array, &result) in op.operands.iter().zip(&op.results) {
+        for op in changers {
+            for (array, result) in predecessors(graph, op) {
                 let first = self.is_first_instance(self.labels(result));
                 let is_own = self.b.as_constant(first).is_some() && self.labels(array) == self.labels(result);
                 if !is_own
@@ -449,5 +450,23 @@ impl Lowering<'_, '_> {
             }
             home
         })
+    }
+}
+
+/// The arrays whose memory an op's results may take over, each with its result. Of a branch, only what its loops leave.
+fn predecessors(graph: &Graph, op: &Op) -> Vec<(Value, Value)> {
+    let paired = |arrays: &[Value]| arrays.iter().copied().zip(op.results.iter().copied()).collect::<Vec<_>>();
+    match op.kind {
+        OpKind::Case => op
+            .regions
+            .iter()
+            .flat_map(|branch| {
+                let is_left =
+                    |value: &Value| branch.ops.iter().any(|op| op.kind == OpKind::While && op.results.contains(value));
+                paired(&branch.results).into_iter().filter(move |(array, _)| is_left(array))
+            })
+            .collect(),
+        OpKind::While => paired(&op.operands),
+        _ => Update::of(graph, op).map_or(vec![], |update| paired(update.arrays)),
     }
 }

@@ -15,13 +15,14 @@ use frit_types::{ArrayType, BinaryOp, DType, Dims};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
+use super::axes::follow;
 use super::build_loop;
 use super::steps::Counted;
 use crate::builder::Builder;
 use crate::rewrite::{Rewriter, rewrite};
 use crate::survey::{Survey, Types};
 
-const MAX_ROUNDS: usize = 6;
+const MAX_ROUNDS: usize = 12;
 
 pub(crate) fn turn_stacks(mut program: Program) -> Program {
     for _ in 0..MAX_ROUNDS {
@@ -31,8 +32,8 @@ pub(crate) fn turn_stacks(mut program: Program) -> Program {
             break;
         }
         program = rewrite(&program, &|rewriter, op| {
-            if let Some(join) = op.results.first().and_then(|result| late.get(result)) {
-                return transpose_pieces(rewriter, op, join);
+            if let Some(it) = op.results.first().and_then(|result| late.get(result)) {
+                return Some(smallvec![it.build(rewriter, op)]);
             }
             let own: Vec<&Move> = moves.iter().filter(|it| std::ptr::eq(it.stacks[0].maker, op)).collect();
             if own.is_empty() {
@@ -97,9 +98,8 @@ struct Move<'p> {
     dim: usize,
 }
 
-/// The moves whose operands are stacks, no two of which share one. Also the transposes that come too late, after a
-/// stack is joined to other pieces, each with that join.
-fn find_moves<'p>(survey: &'p Survey<'p>, program: &'p Program) -> (Vec<Move<'p>>, FxHashMap<Value, &'p Op>) {
+/// The moves whose operands are stacks, no two of which share one. Also, by their results, those that come too late.
+fn find_moves<'p>(survey: &'p Survey<'p>, program: &'p Program) -> (Vec<Move<'p>>, FxHashMap<Value, Late<'p>>) {
     // With each value, whether it is copied on its way to a result. A reshape alone copies nothing.
     let mut open: Vec<(Value, bool)> = program.body.results.iter().map(|&value| (value, false)).collect();
     program
@@ -113,13 +113,8 @@ fn find_moves<'p>(survey: &'p Survey<'p>, program: &'p Program) -> (Vec<Move<'p>
             OpKind::Reshape | OpKind::Broadcast { .. } => is_copied,
             _ => continue,
         };
-        let joins = |join: &&Op| {
-            survey.uses[join.results[0]] == 1
-                && matches!(join.kind, OpKind::Concatenate { .. })
-                && join.operands.iter().any(|&piece| holds_stack(survey, piece))
-        };
-        if let (OpKind::Transpose { .. }, Some(join)) = (&op.kind, survey.definition(op.operands[0]).filter(joins)) {
-            late.insert(value, join);
+        if let Some(it) = Late::of(survey, op).filter(|_| is_copied) {
+            late.insert(value, it);
             continue;
         }
         open.extend(op.operands.iter().map(|&operand| (operand, is_copied)));
@@ -129,21 +124,59 @@ fn find_moves<'p>(survey: &'p Survey<'p>, program: &'p Program) -> (Vec<Move<'p>
     (moves, late)
 }
 
-fn holds_stack(survey: &Survey, value: Value) -> bool {
-    match survey.definition(value) {
-        Some(op) if op.kind == OpKind::Reshape => holds_stack(survey, op.operands[0]),
-        _ => Stack::of(survey, value).is_some(),
+/// A move whose operands are stacks joined to other pieces. It must be done to the pieces, before they are joined.
+struct Late<'p> {
+    joins: Vec<&'p Op>,
+    /// The pieces' lengths, along this dimension of the move's result.
+    lengths: Dims,
+    dim: usize,
+}
+
+impl<'p> Late<'p> {
+    fn of(survey: &'p Survey<'p>, op: &'p Op) -> Option<Self> {
+        let shape = |value: Value| &survey.types[value].shape;
+        let join = |&value: &Value| {
+            let join = survey.definition(value).filter(|_| survey.uses[value] == 1)?;
+            let OpKind::Concatenate { dim } = join.kind else { return None };
+            let lengths: Dims = join.operands.iter().map(|&piece| shape(piece)[dim]).collect();
+            join.operands
+                .iter()
+                .any(|&piece| holds_stack(survey, piece, dim, MAX_ROUNDS))
+                .then_some((join, (dim, lengths)))
+        };
+        let (joins, mut cuts): (Vec<_>, Vec<_>) = op.operands.iter().map(join).collect::<Option<_>>()?;
+        cuts.dedup();
+        let [(own, lengths)] = <[_; 1]>::try_from(cuts).ok()?;
+        let dim = (0..shape(op.results[0]).len()).find(|&dim| follow(survey.types, op, 0, dim) == Some(own))?;
+        Some(Self { joins, lengths, dim })
+    }
+
+    fn build(&self, rewriter: &mut Rewriter, op: &Op) -> Value {
+        let mut ty = rewriter.types(&op.results).remove(0);
+        let piece = |(k, &length): (usize, &usize)| {
+            let operands: Values = self.joins.iter().map(|join| rewriter.value(join.operands[k])).collect();
+            ty.shape[self.dim] = length;
+            rewriter.b.op(op.kind.clone(), &operands, ty.clone())
+        };
+        let pieces: Values = self.lengths.iter().enumerate().map(piece).collect();
+        rewriter.b.concatenate(&pieces, self.dim)
     }
 }
 
-/// Transposes the pieces, and then joins them.
-fn transpose_pieces(rewriter: &mut Rewriter, transpose: &Op, join: &Op) -> Option<Values> {
-    let (OpKind::Transpose { permutation }, OpKind::Concatenate { dim }) = (&transpose.kind, &join.kind) else {
-        return None;
+/// Whether a value is a stack under at most `moves` moves, with its trips along `dim`.
+fn holds_stack(survey: &Survey, value: Value, dim: usize, moves: usize) -> bool {
+    let Some(op) = survey.definition(value).filter(|_| moves > 0) else { return false };
+    let before = |value: Value, dim: usize| survey.types[value].shape[..dim].iter().product::<usize>();
+    let own = match op.kind {
+        OpKind::Reshape => {
+            (0..survey.types[op.operands[0]].rank()).rfind(|&own| before(op.operands[0], own) == before(value, dim))
+        }
+        OpKind::Transpose { .. } | OpKind::Broadcast { .. } | OpKind::Concatenate { .. } => {
+            follow(survey.types, op, 0, dim)
+        }
+        _ => return Stack::of(survey, value).is_some_and(|stack| stack.dim == dim),
     };
-    let (pieces, b) = (rewriter.values(&join.operands), &mut rewriter.b);
-    let pieces: Values = pieces.iter().map(|&piece| b.transpose(piece, permutation)).collect();
-    Some(smallvec![b.concatenate(&pieces, permutation.iter().position(|own| own == dim)?)])
+    own.is_some_and(|own| holds_stack(survey, op.operands[0], own, moves - 1))
 }
 
 impl<'p> Move<'p> {
