@@ -306,10 +306,8 @@ impl Model<'_> {
                     }
                 }
                 Item::Handover { extent, bytes } => {
-                    // On a CPU a buffer does cost more than a stack of the kernel's own, which each thread uses again
-                    // and again.
                     let count = layout.count(extent);
-                    if is_in_memory(count, bytes) && !target.is_simd() {
+                    if is_in_memory(count, bytes) {
                         traffic -= entry.runs.min(1.0) * 2.0 * (count * bytes) as f64 * instances as f64;
                     }
                 }
