@@ -23,6 +23,8 @@ pub struct Graph<'p> {
     /// The arguments whose buffers the caller gives up.
     pub donated: FxHashSet<Value>,
     arguments: FxHashSet<Value>,
+    /// The results of regions, and the arrays that updates change.
+    passed_on: FxHashSet<Value>,
     pub types: &'p Types,
     pub splits: &'p Splits,
     /// The conditions of loops that instances may leave on their own.
@@ -58,11 +60,17 @@ impl<'p> Graph<'p> {
         find_references(&program.body, &mut references);
         program.body.ops.iter().for_each(|op| op.for_each_use(&mut |value| uses[value] += 1));
         program.body.results.iter().for_each(|&value| uses[value] += 1);
+        let mut passed_on: FxHashSet<Value> = program.body.results.iter().copied().collect();
+        program.body.walk(&mut |op| {
+            passed_on.extend(op.regions.iter().flat_map(|region| &region.results));
+            passed_on.extend(op.operands.first().filter(|_| op.kind == OpKind::DynamicUpdateSlice));
+        });
         let (donated, types) = (FxHashSet::default(), &program.types);
         let repeats = FxHashMap::default();
         let mut graph = Self {
             donated,
             arguments: program.body.params.iter().copied().collect(),
+            passed_on,
             types,
             splits,
             tests,
@@ -101,6 +109,11 @@ impl<'p> Graph<'p> {
 
     pub fn uses(&self, value: Value) -> u32 {
         self.uses[value]
+    }
+
+    /// Whether a value goes on whole, as a result or through an update, whichever kernels read it.
+    pub fn is_passed_on(&self, value: Value) -> bool {
+        self.passed_on.contains(&value)
     }
 
     /// Whether the op that reads a value may go on in its buffer, since nothing else wants that.

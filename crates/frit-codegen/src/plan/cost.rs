@@ -305,9 +305,12 @@ impl Model<'_> {
                         widest = widest.max(registers);
                     }
                 }
-                Item::Handover { extent, bytes } => {
+                Item::Handover { extent, bytes, is_passed_on } => {
+                    // On a CPU a buffer that could be avoided does cost more than a stack of the kernel's own, which
+                    // each thread uses again and again.
+
                     let count = layout.count(extent);
-                    if is_in_memory(count, bytes) {
+                    if is_in_memory(count, bytes) && (is_passed_on || !target.is_simd()) {
                         traffic -= entry.runs.min(1.0) * 2.0 * (count * bytes) as f64 * instances as f64;
                     }
                 }

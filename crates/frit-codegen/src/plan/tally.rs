@@ -66,6 +66,7 @@ pub enum Item {
     Handover {
         extent: Extent,
         bytes: usize,
+        is_passed_on: bool,
     },
     Access(Access),
     /// The entry's product, where it is done in tiles.
@@ -234,7 +235,11 @@ impl Counter<'_> {
         self.tally.traffic += runs * ty.bytes() as f64;
         if maker.is_some() {
             let extent = self.extent(self.labeller.get(value).unwrap_or_default(), &ty.shape, |_| true);
-            self.add(Item::Handover { extent, bytes: ty.dtype.bytes() }, runs, 1.0);
+            self.add(
+                Item::Handover { extent, bytes: ty.dtype.bytes(), is_passed_on: graph.is_passed_on(value) },
+                runs,
+                1.0,
+            );
         }
         self.write(
             value,
