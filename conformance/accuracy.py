@@ -54,8 +54,10 @@ def by_scipy(function: Callable[..., Any], precise: Callable[..., Any]) -> Calla
     def exact(x: np.ndarray) -> np.ndarray:
         results = function(x.astype(np.float64)).astype(np.longdouble)
         if (np.isfinite(x) & (x != x.astype(np.float32))).any():
+            # SciPy also gives up early at the ends of the range: `erfc(27)` is not 0, nor `gammaln(5e-324)` infinite.
+            is_ordinary = np.isfinite(results) & (results != 0) & (abs(x) < 1e150)
             with mpmath.workprec(120):
-                for at in np.flatnonzero(np.isfinite(x) & np.isfinite(results) & (results != 0) & (abs(x) < 1e150)):
+                for at in np.flatnonzero(is_ordinary | (~np.isnan(results) & (x != 0) & (abs(x) < 30))):
                     results[at] = np.longdouble(str(precise(mpmath.mpf(float(x[at])))))
         return results
 

@@ -25,12 +25,14 @@ type Shape = tuple[int, ...]
 type Rule = Callable[[Step, Array], Sequence[Array]]
 
 SIZES = {0: 0.2, 1: 2, 2: 2, 3: 3, 4: 2, 5: 1, 8: 2, 16: 1, 31: 3, 32: 1, 33: 3, 64: 1, 100: 2, 257: 5, 512: 1, 1030: 1}
-TRIPS = {0: 0.4, 1: 0.4, 2: 0.5, 3: 0.5, 9: 5, 10: 3, 16: 2, 31: 1, 33: 1, 257: 0.3}
-# The most elements in an array, times the instances and the trips around it.
+ITERATIONS = {0: 0.4, 1: 0.4, 2: 0.5, 3: 0.5, 9: 5, 10: 3, 16: 2, 31: 1, 33: 1, 257: 0.3}
+# The most elements in an array, times the instances and the iterations around it.
 BUDGETS = {1 << 11: 2, 1 << 13: 5, 1 << 15: 3, 1 << 17: 0.5}
 # At each depth, the chances that a block has a first and a second step with blocks of their own.
 NESTED = [(1, 0.5), (0.8, 0.15), (0.4,), ()]
 MAX_RANK = 4
+# How many layers a network has, and how many arrays a crowded loop carries.
+LAYERS, CROWDS = (3, 5, 8, 16), (6, 12, 24)
 NOISE = 251
 
 
@@ -103,7 +105,7 @@ class Step:
     noise: Array
     pool: list[Array]
     room: int
-    """The budget that the enclosing instances and trips leave."""
+    """The budget that the enclosing instances and iterations leave."""
     depth: int = 0
     differentiated: bool = False
     counters: Sequence[Array] = ()
@@ -157,8 +159,8 @@ class Step:
         """The size of a new dimension of an array that has `beside` elements without it."""
         return draw_size(self.rng, self.room // max(beside, 1))
 
-    def trips(self, carries: Sequence[Array]) -> int:
-        return draw_size(self.rng, max(4 * self.room // max(1, *(x.size for x in carries)), 10), TRIPS)
+    def iterations(self, carries: Sequence[Array]) -> int:
+        return draw_size(self.rng, max(4 * self.room // max(1, *(x.size for x in carries)), 10), ITERATIONS)
 
     def with_axis(self, x: Array) -> tuple[Array, int]:
         """An array that has a dimension, and one of its dimensions."""
@@ -274,6 +276,33 @@ def product(s: Step, x: Array) -> list[Array]:
     columns = length if length * x.size <= 4 * s.room and s.rng.random() < 0.6 else s.size(x.size // 4)
     y = jnp.tensordot(x, s.fit(s.pick(), (length, columns), x.dtype), (axis, 0), precision="highest")
     return [jnp.moveaxis(y, -1, axis)]
+
+
+def matmul(s: Step, x: Array) -> list[Array]:
+    """One that is large enough for tiles, of a type that tensor cores take."""
+    if s.room < 64:
+        return product(s, x)
+    rows, terms, columns = (s.rng.choice([16, 24, 32, 33, 64][: 3 if s.room < 1024 else 5]) for _ in range(3))
+    dtype = s.rng.choice([s.program.float, "float16", "bfloat16"])
+    a, b = s.fit(x, (rows, terms), s.program.float), s.fit(s.pick(), (terms, columns), s.program.float)
+    # The cotangents of 16-bit operands would be rounded.
+    a, b = (a, b) if s.differentiated else (a.astype(dtype), b.astype(dtype))
+    return [jnp.matmul(a, b, precision="highest", preferred_element_type=s.program.float)]
+
+
+def layers(s: Step, x: Array) -> list[Array]:
+    """A network. Each layer mixes all of the state, and leaves partial results for its threads to exchange."""
+    x, axis = s.with_axis(x)
+    if (width := x.shape[axis]) == 0:
+        return [x]
+    x = jnp.moveaxis(x, axis, -1)
+    for k in range(s.rng.choice(LAYERS)):
+        hidden = draw_size(s.rng, min(s.room // max(x.size, 1), 64), SIZES | {0: 0})
+        up, down = (s.cast(s.data(shape, x.dtype) + k, x.dtype) for shape in ((width, hidden), (hidden, width)))
+        normal = s.cast(x + x.sum(s.rng.choice([-1, None]), x.dtype, keepdims=True), x.dtype)
+        inner = s.cast(jnp.matmul(normal, up, precision="highest"), x.dtype)
+        x = s.cast(x + jnp.matmul(inner, down, precision="highest"), x.dtype)
+    return [x]
 
 
 def shift(s: Step, x: Array) -> list[Array]:
@@ -404,26 +433,30 @@ def scan(s: Step, x: Array) -> list[Array]:
     if x.ndim and s.rng.random() < 0.4:
         stack = jnp.moveaxis(x, s.rng.randrange(x.ndim), 0)
         carries[0] = stack.sum(0, x.dtype) if not is_float(x.dtype) else s.data(stack.shape[1:], x.dtype)
-        trips = len(stack)
-        carries = carries[:1] + [y for y in carries[1:] if y.size * trips <= 4 * s.room]
+        iterations = len(stack)
+        carries = carries[:1] + [y for y in carries[1:] if y.size * iterations <= 4 * s.room]
     else:
-        trips = s.trips(carries)
-        stack = s.fit(s.pick(), (trips, *x.shape[s.rng.randint(0, x.ndim) :]), x.dtype)
-    inside, stacked = s.within("s", trips), s.rng.randint(0, 2)
+        iterations = s.iterations(carries)
+        stack = s.fit(s.pick(), (iterations, *x.shape[s.rng.randint(0, x.ndim) :]), x.dtype)
+    inside, stacked = s.within("s", iterations), s.rng.randint(0, 2)
 
-    def trip(carries: list[Array], row: Array) -> tuple[list[Array], list[Array]]:
+    def iteration(carries: list[Array], row: Array) -> tuple[list[Array], list[Array]]:
         results = inside.results([row, *carries[::-1]], [*carries, *[carries[0], row][:stacked]])
         return results[: len(carries)], results[len(carries) :]
 
-    carries, stacks = lax.scan(trip, carries, stack, reverse=s.rng.random() < 0.3)
+    carries, stacks = lax.scan(iteration, carries, stack, reverse=s.rng.random() < 0.3)
     return [*carries[::-1], *stacks]
 
 
 def fori(s: Step, x: Array) -> list[Array]:
     carries = s.some(x, 3)
-    start, trips = s.rng.choice([0, 0, -2, 5]), s.trips(carries)
-    inside = s.within("f", trips)
-    stop = start + trips if s.differentiated or s.rng.random() < 0.7 else s.integers((), start - 1, start + trips)
+    start, iterations = s.rng.choice([0, 0, -2, 5]), s.iterations(carries)
+    inside = s.within("f", iterations)
+    stop = (
+        start + iterations
+        if s.differentiated or s.rng.random() < 0.7
+        else s.integers((), start - 1, start + iterations)
+    )
     return lax.fori_loop(start, stop, lambda i, old: inside.counting(i).results(old[::-1], old), carries)
 
 
@@ -431,7 +464,7 @@ def while_loop(s: Step, x: Array) -> list[Array]:
     if s.differentiated:
         return scan(s, x)
     carries = s.some(x, 3)
-    most, number = s.trips(carries), s.integers((), 0, 30)
+    most, number = s.iterations(carries), s.integers((), 0, 30)
     limit = jnp.where(number % 4 == 0, np.nan, lax.rem(number, np.int32(most + 1)).astype(np.float32))
     tests: list[Callable[[Array, Array], Array]] = [
         lambda i, _: i < lax.rem(number, np.int32(most + 1)),
@@ -444,10 +477,24 @@ def while_loop(s: Step, x: Array) -> list[Array]:
     ]
     test, inside = s.rng.choice(tests), s.within("w", most)
 
-    def trip(state: list[Array]) -> list[Array]:
+    def iteration(state: list[Array]) -> list[Array]:
         return [state[0] + 1, *inside.counting(state[0]).results(state[:0:-1], state[1:])]
 
-    return lax.while_loop(lambda state: test(*state[:2]), trip, [jnp.zeros((), np.int32), *carries])
+    return lax.while_loop(lambda state: test(*state[:2]), iteration, [jnp.zeros((), np.int32), *carries])
+
+
+def crowded_loop(s: Step, x: Array) -> list[Array]:
+    """Carries many arrays, each of which takes in its neighbour."""
+    carries = [x, *(s.pick() for _ in range(s.rng.choice(CROWDS) - 1))]
+    carries = [s.cast(y + k, y.dtype) for k, y in enumerate(carries)]
+    inside = s.within("c", 9 * len(carries) // 4)
+
+    def iteration(_: Array, old: list[Array]) -> list[Array]:
+        old = [*inside.results(old[:1], old[:1]), *old[1:]]
+        step = dataclasses.replace(inside)
+        return [step.cast(y + step.fit(old[k - 1], y.shape, y.dtype), y.dtype) for k, y in enumerate(old)]
+
+    return lax.fori_loop(0, 9, iteration, carries)
 
 
 def branch(s: Step, x: Array) -> list[Array]:
@@ -476,6 +523,6 @@ def gradient(s: Step, x: Array) -> list[Array]:
 PLAIN: dict[Rule, float] = {
     **{arithmetic: 4, convert: 0.7, widen: 1.5, rearrange: 1.5, reduce: 3, product: 2, shift: 3},
     **{dynamic_slice: 1, dynamic_update: 3, gather: 1.5, scatter: 2, cumulative: 1.2, sort: 0.6},
-    **{mask: 1, record: 2, pick_and_place: 1, moving_sum: 0.5},
+    **{mask: 1, record: 2, pick_and_place: 1, moving_sum: 0.5, matmul: 1.5, layers: 1.5},
 }
-NESTING: dict[Rule, float] = {vmap: 5, scan: 3, fori: 2, while_loop: 3, branch: 2, gradient: 1.2}
+NESTING: dict[Rule, float] = {vmap: 5, scan: 3, fori: 2, while_loop: 3, branch: 2, gradient: 1.2, crowded_loop: 1}

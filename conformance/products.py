@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A seeded sweep of matrix products, in Pallas kernels and in plain programs, against NumPy.
+"""A seeded sweep of matmuls, in Pallas kernels and in plain programs, against NumPy.
 
     JAX_PLATFORMS=frit FRIT_DEVICE=sim FRIT_LIBRARIES=off conformance/products.py --count 500
 
@@ -40,7 +40,7 @@ class Case:
     from_the_left: bool
     """Whether the first product is the left factor of the second."""
     repeats: int
-    """The trips of a loop, the programs of a grid, or a batch."""
+    """The iterations of a loop, the programs of a grid, or a batch."""
 
     @staticmethod
     def draw(seed: int) -> Case:

@@ -3,10 +3,12 @@
 
     random_programs.py --count 1000 --jobs 16     seeds 0 to 999
     random_programs.py --count 1000 --plans 2     the planner's own plan and two forced ones for each
+    random_programs.py --count 1000 --tight       each plan within random budgets, far below the device's
     random_programs.py --first 731 --shrink out   cut one failure down, and dump its stages under out/
 
 Each program runs under the planner's own plan, unfused, and with each group size forced. Results must be equal.
-Those with odd seeds are donated their arguments.
+Those with odd seeds are donated their arguments. Tight budgets make these small programs spill, retry and re-plan as
+large ones do, and the last line counts the programs that took each of those fallbacks.
 """
 
 from __future__ import annotations
@@ -41,6 +43,17 @@ SCOPES = ("thread", "block", "grid")
 # A group that is larger than a block is a grid. On the CPU every group above 1 is the same.
 GPU_GROUPS = (1, 4, 32, 64, 256, 1024, 2048)
 CPU_GROUPS = (1, 8)
+# What a tight plan may be left of each budget. The last of each is no limit.
+BUDGETS = {
+    "shared": (0, 64, 256, 1024, 4096, 16384, 1 << 30),
+    "local": (0, 64, 1 << 30),
+    "registers": (16, 32, 64, 255),
+    "params": (2, 4, 8, 16, 1 << 30),
+    "threads": (64, 128, 256, 1024),
+    "processors": (1, 2, 4, 8, 1 << 30),
+    "index": (0, 1000, 1 << 31, 1 << 31),
+    "values": (100, 1000, 5000, 1 << 30, 1 << 30, 1 << 30),
+}
 STABLEHLO_VERSION = "1.24.0"
 HANG_SECONDS = 100
 
@@ -86,11 +99,23 @@ def all_plans() -> list[Plan]:
     return [{}, {"frit__unfused": True}, *({"frit__group": group} for group in groups)]
 
 
+def plans_for(seed: int, forced: int | None, tight: bool) -> list[Plan]:
+    """The planner's own plan, and all of the forced ones or so many."""
+    own, *others = all_plans()
+    plans = [own, *(others if forced is None else random.Random(seed).sample(others, forced))]
+    return [tightened(plan, random.Random(f"{seed}/{plan}")) for plan in plans] if tight else plans
+
+
+def tightened(plan: Plan, rng: random.Random) -> Plan:
+    return plan | {"frit__budgets": ",".join(f"{name}={rng.choice(amounts)}" for name, amounts in BUDGETS.items())}
+
+
 @dataclasses.dataclass
 class Outcome:
     failures: list[tuple[Plan, str]] = dataclasses.field(default_factory=list)
     loop_scopes: set[str] = dataclasses.field(default_factory=set)
     """The scopes of the kernels that ran a loop, under any plan."""
+    fallbacks: set[str] = dataclasses.field(default_factory=set)
 
 
 def compare(function: Any, args: Sequence[np.ndarray], plans: Iterable[Plan], donate: bool = False) -> Outcome:
@@ -107,8 +132,9 @@ def compare(function: Any, args: Sequence[np.ndarray], plans: Iterable[Plan], do
             on_device = jax.device_put(args) if donate else on_device
             for k, (got, want) in enumerate(zip(jax.tree.leaves(compiled(*on_device)), expected, strict=True)):
                 require_equal(f"result {k}", got, want)
-            kernels = _native.inspect("report", compiled.runtime_executable().fingerprint)["kernels"]
-            outcome.loop_scopes |= {kernel["scope"] for kernel in kernels if "while" in kernel["name"]}
+            report = _native.inspect("report", compiled.runtime_executable().fingerprint)
+            outcome.loop_scopes |= {kernel["scope"] for kernel in report["kernels"] if "while" in kernel["name"]}
+            outcome.fallbacks |= set(report["fallbacks"])
         except Exception as failure:
             outcome.failures.append((plan, str(failure).strip().partition("\n")[0][:300]))
     return outcome
@@ -134,23 +160,22 @@ def watched(plans: Iterable[Plan]) -> Iterator[Plan]:
         yield plan
 
 
-def test(seed: int, forced: int | None) -> Outcome:
+def test(seed: int, forced: int | None, tight: bool) -> Outcome:
     """Runs one program in a worker, which ends if the program hangs."""
-    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-    own, *others = all_plans()
+    # Until the first plan, the time is the interpreter's, which takes minutes over some nests of loops.
+    faulthandler.dump_traceback_later(10 * HANG_SECONDS, exit=True)
     try:
-        plans = [own, *(others if forced is None else random.Random(seed).sample(others, forced))]
-        return run(Program(seed), watched(plans))
+        return run(Program(seed), watched(plans_for(seed, forced, tight)))
     except Exception as failure:
         return Outcome([({}, f"no reference: {failure!r}"[:300])])
     finally:
         faulthandler.cancel_dump_traceback_later()
 
 
-def shrink(seed: int, folder: str) -> int:
+def shrink(seed: int, tight: bool, folder: str) -> int:
     """Mutes every step that the first failure does not need, and dumps the rest."""
     program = Program(seed)
-    if not (failures := run(program, all_plans()).failures):
+    if not (failures := run(program, plans_for(seed, None, tight)).failures):
         print(f"seed {seed} passes")
         return 0
     plan, why = failures[0]
@@ -172,6 +197,7 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--plans", type=int, help="how many of the forced plans each program gets (default: all)")
+    parser.add_argument("--tight", action="store_true", help="shrink the device's budgets, at random for each plan")
     parser.add_argument("--shrink", metavar="FOLDER", help="shrink the first seed's failure, and dump it here")
     options = parser.parse_args()
     os.environ |= {"JAX_PLATFORMS": "frit", "FRIT_CACHE": "off", "FRIT_STRICT": "1"}
@@ -180,16 +206,17 @@ def main() -> int:
         # The simulator has no driver, so this keeps it from assembling kernels only to report their scopes.
         os.environ["FRIT_ASSEMBLER"] = "driver"
     if options.shrink:
-        return shrink(options.first, options.shrink)
+        return shrink(options.first, options.tight, options.shrink)
 
     start, seeds = time.monotonic(), range(options.first, options.first + options.count)
-    failed, done, loops = [], 0, collections.Counter[str]()
+    failed, done, loops, fallbacks = [], 0, collections.Counter[str](), collections.Counter[str]()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as workers:
         try:
-            outcomes = workers.map(functools.partial(test, forced=options.plans), seeds)
+            outcomes = workers.map(functools.partial(test, forced=options.plans, tight=options.tight), seeds)
             for seed, outcome in zip(seeds, outcomes, strict=True):
                 done += 1
                 loops.update(outcome.loop_scopes)
+                fallbacks.update(outcome.fallbacks)
                 if outcome.failures:
                     failed.append(seed)
                     plans = ", ".join(str(plan or "its own plan") for plan, _ in outcome.failures)
@@ -198,6 +225,7 @@ def main() -> int:
             print(f"a worker crashed or hung, at seed {seeds[done]} or (with several jobs) soon after")
     print(f"{done - len(failed)} of {len(seeds)} programs pass, in {time.monotonic() - start:.0f} s")
     print("programs with a loop in a kernel:", ", ".join(f"{loops[scope]} at {scope} scope" for scope in SCOPES))
+    print("programs with a fallback:", ", ".join(f"{count} {name}" for name, count in sorted(fallbacks.items())))
     if failed:
         print("failing seeds:", *failed)
     return 0 if done == len(seeds) and not failed else 1

@@ -70,10 +70,11 @@ def load(path):
     return module
 
 
-def python(*arguments, **variables):
+def python(*arguments, timeout=120, **variables):
     """Runs Python in a new process. A variable that is given as None is unset."""
     environment = {name: value for name, value in (os.environ | variables).items() if value is not None}
-    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=120)
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 def assert_still_works():

@@ -47,6 +47,26 @@ def test_a_donated_argument_is_deleted_and_no_other():
     np.testing.assert_array_equal(step(after, rate), 4 * x)
 
 
+@pytest.mark.parametrize(
+    ("donated", "words"),
+    [((0, 2), "donate the same buffer twice"), (0, "previously donated"), (2, "also used by the same call")],
+)
+def test_a_donated_array_may_be_only_one_argument(donated, words):
+    x, y = jnp.arange(5.0), jnp.ones(5)
+    function = jax.jit(lambda a, b, c: (a + 1, b + 2, c + 3), donate_argnums=donated)
+    # The second call takes JAX's fast path.
+    for _ in range(2):
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=f"{words}.* 0 and 2"):
+            function(x, y, x)
+        np.testing.assert_array_equal(function(x + 0, y, x + 0), [np.arange(5) + 1, [3] * 5, np.arange(5) + 3])
+    np.testing.assert_array_equal(x, np.arange(5))
+
+
+def test_an_array_that_is_not_donated_may_be_passed_twice_beside_one_that_is():
+    x = jnp.arange(5.0)
+    np.testing.assert_array_equal(jax.jit(lambda a, b, c: a + b * c, donate_argnums=0)(x + 1, x, x), x + 1 + x * x)
+
+
 def test_donating_a_result_leaves_its_twin_intact():
     x = whole_numbers("float32", 300)
     first, second = jax.jit(lambda x: (x + 1, x + 1))(x)

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import time
 import weakref
 
 import equinox
@@ -13,6 +14,8 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 from support import assert_still_works, on_frit, python, whole_numbers
+
+import frit
 
 pytestmark = pytest.mark.both_versions
 
@@ -174,3 +177,89 @@ def test_a_callback_is_freed_with_its_function():
     jax.clear_caches()
     gc.collect()
     assert alive() is None
+
+
+def check_at(step, i):
+    def fail():
+        raise ValueError("diverged")
+
+    lax.cond(jnp.any(i == step), lambda: io_callback(fail, None), lambda: None)
+
+
+def checked(i, x):
+    check_at(3, i)
+    return jnp.sin(x) + 0.5
+
+
+def check_of_data(_, carry):
+    check_at(3, carry[0])
+    return carry[0] + 1, jnp.sin(carry[1])
+
+
+def error_if_late(_, carry):
+    t, x = carry
+    return t + 1, equinox.error_if(jnp.sin(x), t > 3, "diverged")
+
+
+def nested(x):
+    return lax.fori_loop(0, 10**5, lambda i, x: lax.fori_loop(0, 10**5, lambda j, x: checked(i + j, x), x), x)
+
+
+# Each would take hours.
+ENDLESS = {
+    "counted": lambda x: lax.fori_loop(0, 2 * 10**9, checked, x),
+    "prime": lambda x: lax.fori_loop(0, 2**31 - 1, checked, x),
+    "stacked": lambda x: lax.scan(
+        lambda x, i: (lax.fori_loop(0, 20_000, lambda _, x: jnp.sin(x), checked(i, x)), x[0]), x, jnp.arange(10**6)
+    ),
+    "nested": nested,
+    "batch": lambda x: lax.fori_loop(0, 2 * 10**9, check_of_data, (-jnp.arange(len(x)), x)),
+    "vmap": jax.vmap(lambda x: lax.fori_loop(0, 2 * 10**9, error_if_late, (x, x))),
+    "switch": lambda x: lax.fori_loop(
+        0, 2 * 10**9, lambda i, x: lax.switch(i % 4, [jnp.sin, jnp.cos, jnp.tanh, functools.partial(checked, i)], x), x
+    ),
+    "while": lambda x: lax.while_loop(lambda c: c[1][0] < 9, lambda c: (c[0] + 1, checked(*c)), (0, x)),
+    "branch": lambda x: lax.cond(x[0] > 0, nested, lambda x: x, x),
+}
+
+
+@pytest.mark.devices("cpu", "gpu")
+@pytest.mark.parametrize("name", ENDLESS)
+def test_a_long_loop_leaves_at_the_first_callback_that_is_due(name):
+    x = jnp.ones(1024)
+    compiled = jax.jit(ENDLESS[name]).lower(x).compile()
+    start = time.monotonic()
+    with pytest.raises(Exception, match="diverged"):
+        jax.block_until_ready(compiled(x))
+    assert time.monotonic() - start < 5
+
+
+@pytest.mark.devices("cpu", "gpu")
+@pytest.mark.parametrize("steps", [12_000_000, 12_000_017])
+@pytest.mark.parametrize("period", [2_500_000, 20_000_000])
+def test_a_long_loop_with_a_progress_bar_takes_each_step_once(steps, period):
+    seen = []
+
+    def step(x, i):
+        lax.cond((i + 1) % period == 0, lambda: io_callback(lambda i: seen.append(int(i)), None, i), lambda: None)
+        return x + i, x
+
+    total, partial = on_frit(lambda x: lax.scan(step, x, jnp.arange(steps)), np.int32(0))
+    assert seen == list(range(period - 1, steps, period))
+    np.testing.assert_array_equal(np.append(partial[1:], total), np.cumsum(np.arange(steps), dtype=np.int32))
+
+
+def test_a_loop_goes_on_as_a_kernel_between_callbacks():
+    seen = []
+
+    def step(i, x):
+        lax.cond(i % 400 == 399, lambda: io_callback(lambda x: seen.append(int(x)), None, x[0]), lambda: None)
+        return x + 1
+
+    def run(x):
+        return lax.fori_loop(0, 1000, step, x)
+
+    x = np.arange(8, dtype=np.int32)
+    np.testing.assert_array_equal(on_frit(run, x), x + 1000)
+    assert seen == [399, 799]
+    assert sum(kernel.runs for kernel in frit.profile(run, x).kernels) < 40

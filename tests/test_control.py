@@ -24,10 +24,10 @@ def test_a_loop_that_data_ends():
     check(jax.vmap(collatz), np.arange(1, 70, dtype=np.int32))
 
 
-@pytest.mark.parametrize("trips", [0, 1, 2, 5])
-def test_carries_that_change_places(trips):
+@pytest.mark.parametrize("iterations", [0, 1, 2, 5])
+def test_carries_that_change_places(iterations):
     def rotate(a, b, c):
-        return lax.fori_loop(0, trips, lambda i, s: (s[1], s[2].T, s[0] + i), (a, b, c))
+        return lax.fori_loop(0, iterations, lambda i, s: (s[1], s[2].T, s[0] + i), (a, b, c))
 
     check(rotate, *(whole_numbers("int32", 40, 40, seed=seed) for seed in range(3)))
 

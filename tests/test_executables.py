@@ -41,7 +41,7 @@ def test_the_cost_of_a_product():
     assert costs["bytes accessed"] >= 4 * (16 * 32 + 32 * 8 + 16 * 8)
 
 
-def test_the_cost_of_a_counted_loop_has_every_trip():
+def test_the_cost_of_a_counted_loop_has_every_iteration():
     costs = compiled(lambda x: lax.fori_loop(0, 100, lambda _, x: jnp.tanh(x), x), X).cost_analysis()
     assert costs["transcendentals"] == 100 * X.size
 

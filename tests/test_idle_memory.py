@@ -63,6 +63,37 @@ while held() > 0:
 """)
 
 
+@pytest.mark.devices("cpu")
+def test_arrays_of_many_sizes_take_little_more_than_the_largest():
+    run("""
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+sizes = [int(1e7 * 1.2**k) for k in range(10)]
+before, largest = resident(), 4 * sizes[-1] >> 20
+for size in sizes + sizes[::-1] + sizes:
+    assert jnp.ones(size).block_until_ready().size == size
+    assert held() < 1.6 * largest + 64 and resident() - before < 2.5 * largest + 64
+""")
+
+
+@pytest.mark.devices("cpu")
+def test_a_steady_loop_over_many_sizes_faults_no_memory_in():
+    run("""
+import resource
+
+def faults_in_one_round():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for k in range(8):
+        arrays = [jnp.full(int(2e6 * 1.3**k), k, jnp.float32) for _ in range(4 - k // 2)]
+        assert all(np.from_dlpack(array)[[0, -1]].tolist() == [k, k] for array in arrays)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+faults = [faults_in_one_round() for _ in range(8)]
+assert min(faults[4:]) < 20, faults
+""")
+
+
 def test_calls_repeat_their_addresses():
     run("""
 @jax.jit

@@ -83,16 +83,22 @@ for n in 4, 5:
 """
 
 
-@pytest.mark.parametrize("stage", ["hoist", "schedule"])
+@pytest.mark.parametrize("stage", ["hoist", "schedule", "combine-stores"])
 def test_a_faulty_stage_is_worked_round_with_one_warning_and_a_reproducer(stage, tmp_path):
     fault = {"_FRIT_BREAK": stage, "TMPDIR": str(tmp_path)}
     done = python("-c", LOOPS, FRIT_STRICT="0", **fault)
     assert done.returncode == 0, done.stderr
     (folder,) = re.findall(r"frit run (\S+)`", done.stderr)
-    culprit = "the pass `hoist` broke" if stage == "hoist" else "lowering broke"
+    culprit = {"hoist": "the pass `hoist` broke", "schedule": "lowering broke"}.get(stage, f"the pass `{stage}`")
     replay = python("-m", "frit", "run", folder, **fault)
     assert replay.returncode == 1 and culprit in replay.stderr and culprit in done.stderr
     assert "result     f32[4,3]" in python("-m", "frit", "run", folder).stdout
+
+
+def test_a_dump_has_the_plan_and_each_kernel_after_its_passes(dump):
+    assert re.search(r"fusion with axes \[64\].*\n.*layout.*\n.*= add over \[64\]", (dump / "plan.txt").read_text())
+    first, *later = sorted(dump.glob("k0.*.draft"))
+    assert first.name == "k0.00-lower.draft" and all("kernel add" in draft.read_text() for draft in [first, *later])
 
 
 def test_every_optional_pass_can_be_left_out(tmp_path, monkeypatch):
@@ -110,7 +116,8 @@ def test_every_optional_pass_can_be_left_out(tmp_path, monkeypatch):
         except jax.errors.JaxRuntimeError as error:
             assert f"the pass `{stage}` broke" in str(error) and "frit run" in str(error)
             refused.add(stage)
-    assert refused <= {"legalize", "simplify", "call-libraries", "expand", "expand-scatters", "expand-gathers"}
+    expansions = {"expand", "expand-scatters", "block-scatters", "expand-gathers"}
+    assert refused <= {"legalize", "simplify", "call-libraries", *expansions}
 
 
 def plus_seven(x):

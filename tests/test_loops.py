@@ -34,14 +34,14 @@ def mix(state):
     return 3 * jnp.roll(state, 1) + state.sum()
 
 
-def repeat(trips, state):
-    return lax.fori_loop(0, trips, lambda _, state: mix(state), state)
+def repeat(iterations, state):
+    return lax.fori_loop(0, iterations, lambda _, state: mix(state), state)
 
 
-def test_zero_trips():
-    def loops(trips, states, rows):
+def test_zero_iterations():
+    def loops(iterations, states, rows):
         stacked = lax.scan(lambda state, row: (mix(state + row), state), states[0], rows)
-        return repeat(trips, states[0]), jax.vmap(repeat)(jnp.full(33, trips), states), stacked
+        return repeat(iterations, states[0]), jax.vmap(repeat)(jnp.full(33, iterations), states), stacked
 
     check_every_plan(loops, np.zeros((), np.int32), whole_numbers("int32", 33, 70), whole_numbers("int32", 0, 70))
 
@@ -51,9 +51,9 @@ def test_zero_instances():
 
 
 def test_one_instance_runs_far_longer_than_the_rest():
-    trips = np.arange(33, dtype=np.int32) % 3
-    trips[31] = 150
-    check_every_plan(jax.vmap(repeat), trips, whole_numbers("int32", 33, 5))
+    iterations = np.arange(33, dtype=np.int32) % 3
+    iterations[31] = 150
+    check_every_plan(jax.vmap(repeat), iterations, whole_numbers("int32", 33, 5))
 
 
 @pytest.mark.parametrize("goes_on", [lambda x: x.max() < 40, lambda x: ~(x.sum() >= 200)], ids=["ends", "goes_on"])
@@ -215,7 +215,7 @@ def test_a_guard_round_heavy_work_stays(tmp_path):
 
 @pytest.mark.parametrize("steps", [16, 37, 100, 331])
 @pytest.mark.parametrize("reverse", [False, True])
-def test_short_trips_that_read_a_stack(steps, reverse):
+def test_short_iterations_that_read_a_stack(steps, reverse):
     def run(xs, ys):
         return lax.scan(lambda c, x: (3 * c + x[0] - x[1], c), jnp.zeros(33, jnp.int32), (xs, ys), reverse=reverse)
 

@@ -176,7 +176,7 @@ def test_negative_padding_crops_under_strides_and_dilations(dtype, size, stride,
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_a_counter_of_any_type_takes_the_right_trips(dtype):
+def test_a_counter_of_any_type_takes_the_right_iterations(dtype):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     loops = [(low, test, low + 40, step) for test in (operator.lt, operator.le) for step in (1, 7, 8, 41)]
     loops += [(high, test, high - 40, -step) for test in (operator.gt, operator.ge) for step in (1, 7, 8, 41)]

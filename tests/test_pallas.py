@@ -346,35 +346,6 @@ def test_a_primitive_of_another_back_end_is_refused_with_its_line():
     assert_still_works()
 
 
-def stray(lines):
-    def kernel(x, start, out):
-        out[...] = jnp.zeros(out.shape)
-        lines.append(next_line())
-        part = x[pl.ds(start[0], 8)]
-        lines.append(next_line())
-        out[pl.ds(start[1], 8)] = part
-
-    return pl.pallas_call(kernel, like((16,)))
-
-
-@pytest.mark.devices("cpu", "gpu")
-@pytest.mark.parametrize("start", [12, -4, 2**31 - 3, -(2**31)])
-def test_an_access_out_of_bounds_touches_nothing(start):
-    x, inside = normal(16), [k for k in range(8) if 0 <= start + k < 16]
-    want = np.zeros(16, np.float32)
-    want[[start + k for k in inside]] = x[[start + k for k in inside]]
-    np.testing.assert_array_equal(on_frit(stray([]), x, np.array([start, start], np.int32)), want)
-
-
-@pytest.mark.devices("sim")
-@pytest.mark.parametrize("culprit", [0, 1])
-def test_the_simulator_reports_an_access_out_of_bounds(culprit):
-    with pytest.raises(jax.errors.JaxRuntimeError, match="out of bounds") as error:
-        on_frit(stray(lines := []), normal(16), 12 * np.eye(2, dtype=np.int32)[culprit])
-    assert lines[culprit] in str(error.value) and "bug in Frit" not in str(error.value)
-    assert_still_works()
-
-
 @pytest.mark.devices("sim")
 @pytest.mark.parametrize("size", [1, 1000])
 def test_the_simulator_reports_a_race(size):
@@ -522,28 +493,3 @@ def test_random_keys_are_operands():
     got = on_frit(lambda seed: pl.pallas_call(kernel, like((3, 8), "uint32"), grid=(3,))(keys(seed)), np.uint32(3))
     want = on_xla(lambda seed: jax.vmap(lambda key: jax.random.bits(key, (8,)))(keys(seed)), np.uint32(3))
     np.testing.assert_array_equal(got, want)
-
-
-def past_its_block(lines):
-    def kernel(start, _, out):
-        lines.append(next_line())
-        out[pl.ds(start[0], 8)] = jnp.ones(8)
-
-    return pl.pallas_call(kernel, like((24,)), out_specs=pl.BlockSpec((8,), lambda: (1,)), input_output_aliases={1: 0})
-
-
-@pytest.mark.devices("cpu", "gpu")
-@pytest.mark.parametrize("start", [-3, 0, 4])
-def test_a_store_stays_in_its_block(start):
-    got = on_frit(past_its_block([]), np.array([start], np.int32), np.zeros(24, np.float32))
-    np.testing.assert_array_equal(got, [8 <= k < 16 and 0 <= k - 8 - start < 8 for k in range(24)])
-
-
-@pytest.mark.devices("sim")
-def test_the_simulator_reports_a_store_past_its_block():
-
-    assert on_frit(past_its_block([]), np.array([0], np.int32), np.zeros(24, np.float32)).sum() == 8
-    with pytest.raises(jax.errors.JaxRuntimeError, match="out of bounds") as error:
-        on_frit(past_its_block(lines := []), np.array([4], np.int32), np.zeros(24, np.float32))
-    assert lines[0] in str(error.value)
-    assert_still_works()

@@ -110,7 +110,7 @@ def test_a_long_scan_runs_in_chunks(steps, reverse, tmp_path):
     args = whole_numbers("float32", 16, 1024), whole_numbers("float32", steps, 64, 16)
     check(run, *args)
     after = dumped(run, args, tmp_path, "batch-steps")
-    # A loop over chunks, one inside it, and one for the trips that a prime count leaves over.
+    # A loop over chunks, one inside it, and one for the iterations that a prime count leaves over.
     assert after.count("= while(") == (3 if steps == 601 else 2)
     assert f"f32[{steps},64,1024]" not in after
 

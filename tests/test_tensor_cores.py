@@ -1,4 +1,4 @@
-"""Frit's own tiled products: exact at any size, and on the matrix units of each target."""
+"""Frit's own tiled products: exact at any size, and on the tensor cores of each target."""
 
 import jax
 import jax.numpy as jnp

@@ -85,10 +85,16 @@ def test_a_stuck_ptxas_is_timed_out(run):
     assert not IS_REAL or "still compiling jit_f after 1 s, now assembling" in done.stderr
 
 
-@pytest.mark.parametrize(("version", "warnings"), [("12.6, V12.6.77", 1), ("12.6, V12.6.85", 0)])
-def test_a_release_that_miscompiles_gets_one_warning(run, version, warnings):
-    done = run(version=version, functions="[f, g]")
-    assert (done.returncode, done.stderr.count("wrong results")) == (0, warnings), done.stderr
+@pytest.mark.devices("sim")
+@pytest.mark.parametrize(
+    ("version", "target", "is_used"),
+    [("12.6, V12.6.77", "sm_90", False), ("12.6, V12.6.77", "sm_80", True), ("12.6, V12.6.85", "sm_90", True)],
+)
+def test_a_release_that_miscompiles_for_the_card_is_never_used(run, tmp_path, version, target, is_used):
+    done = run(version=version, FRIT_TARGET=target)
+    assert (done.returncode, "--gpu-name" in (tmp_path / "calls").read_text()) == (0, is_used), done.stderr
+    strict = run(FRIT_TARGET=target, FRIT_STRICT="1")
+    assert (strict.returncode == 0, "miscompiles some clamps" in strict.stderr) == (is_used, not is_used)
 
 
 @pytest.mark.devices("gpu")

@@ -61,8 +61,8 @@ def test_a_loop_in_a_loop():
 
 def test_a_path_that_is_filled_in_part_and_read_afterwards():
     def fill(start):
-        def step(trip, carry):
-            return advance(carry[0]), carry[1].at[trip].set(carry[0])
+        def step(iteration, carry):
+            return advance(carry[0]), carry[1].at[iteration].set(carry[0])
 
         path = lax.fori_loop(3, 80, step, (start, jnp.full((90, 2), 5)))[1]
         return path, path[::7].sum()
@@ -112,11 +112,13 @@ def test_paths_that_are_interleaved_and_read_again():
 @pytest.mark.parametrize("donate", [False, True])
 def test_loops_that_change_one_path_in_turn(donate):
     def smooth(path):
-        path = lax.fori_loop(1, 60, lambda trip, path: path.at[trip].add(advance(path[trip - 1])), path)
+        path = lax.fori_loop(1, 60, lambda iteration, path: path.at[iteration].add(advance(path[iteration - 1])), path)
         path = path.at[7].set(path.sum(0))
 
         def sweep(number, path):
-            return lax.fori_loop(0, 20, lambda trip, path: path.at[20 * number + trip].add(path[59 - trip]), path)
+            return lax.fori_loop(
+                0, 20, lambda iteration, path: path.at[20 * number + iteration].add(path[59 - iteration]), path
+            )
 
         return lax.optimization_barrier(lax.fori_loop(0, 3, lambda *both: lax.optimization_barrier(sweep(*both)), path))
 
@@ -222,7 +224,9 @@ def from_the_start(steps):
 def recurrence(steps):
     def fill(start):
         first = jnp.zeros((steps, 3)).at[0].set(start)
-        return lax.fori_loop(1, steps, lambda trip, path: path.at[trip].set(advance(path[trip - 1])), first)
+        return lax.fori_loop(
+            1, steps, lambda iteration, path: path.at[iteration].set(advance(path[iteration - 1])), first
+        )
 
     return jax.vmap(fill), [(30_000, 3)]
 

@@ -14,11 +14,12 @@
 
 mod key;
 
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags};
@@ -37,7 +38,13 @@ pub const DEFAULT_LIMIT: u64 = 1 << 30;
 
 /// The default keeps nothing.
 #[derive(Clone, Debug, Default)]
-pub struct Cache(Option<Arc<Store>>);
+pub struct Cache {
+    store: Option<Arc<Store>>,
+    /// Takes the place of a store.
+    memory: Option<Arc<Mutex<Entries>>>,
+}
+
+type Entries = HashMap<Key, Vec<u8>>;
 
 #[derive(Debug)]
 struct Store {
@@ -56,25 +63,30 @@ impl Cache {
     /// Entries that another `build` wrote are never found, and are the first to go when the `limit` in bytes is
     /// reached.
     pub fn new(folder: PathBuf, build: &str, limit: u64) -> Self {
-        Self(Some(Arc::new(Store { folder, build: build.into(), limit })))
+        Self { store: Some(Arc::new(Store { folder, build: build.into(), limit })), memory: None }
+    }
+
+    /// If it has no folder: one that keeps its entries in memory, as long as any clone of it lives.
+    pub fn or_in_memory(self) -> Self {
+        Self { memory: self.store.is_none().then(Arc::default), ..self }
     }
 
     pub fn folder(&self) -> Option<&Path> {
-        self.0.as_ref().map(|store| &*store.folder)
+        self.store.as_ref().map(|store| &*store.folder)
     }
 
     pub fn limit(&self) -> u64 {
-        self.0.as_ref().map_or(0, |store| store.limit)
+        self.store.as_ref().map_or(0, |store| store.limit)
     }
 
     /// Makes the folder if there is none, and says why it cannot be used if it cannot.
     pub fn check(&self) -> io::Result<()> {
-        self.0.as_ref().map_or(Ok(()), |store| store.prepare())
+        self.store.as_ref().map_or(Ok(()), |store| store.prepare())
     }
 
-    /// The key is made only if there is a store.
+    /// The key is made only if there is somewhere to look.
     pub fn get(&self, key: impl FnOnce() -> Key) -> Option<Vec<u8>> {
-        let store = self.0.as_ref()?;
+        let Some(store) = &self.store else { return self.memory.as_ref()?.lock().ok()?.get(&key()).cloned() };
         let name = store.name(key());
         let worth_logging = |error: &io::Error| error.kind() != io::ErrorKind::NotFound;
         let log = |error: &io::Error| tracing::info!("cannot use {}: {error}", store.path(name).display());
@@ -82,7 +94,10 @@ impl Cache {
     }
 
     pub fn put(&self, entry: impl FnOnce() -> (Key, Vec<u8>)) {
-        let Some(store) = &self.0 else { return };
+        if let Some(Ok(mut entries)) = self.memory.as_ref().map(|memory| memory.lock()) {
+            return entries.extend([entry()]);
+        }
+        let Some(store) = &self.store else { return };
         let (key, contents) = entry();
         if let Err(error) = store.write(store.name(key), &contents) {
             tracing::info!("cannot write to the cache in {}: {error}", store.folder.display());
@@ -90,13 +105,13 @@ impl Cache {
     }
 
     pub fn usage(&self) -> Usage {
-        let files = self.0.as_ref().map(|store| store.files()).unwrap_or_default();
+        let files = self.store.as_ref().map(|store| store.files()).unwrap_or_default();
         Usage { entries: files.len(), bytes: files.iter().map(|file| file.bytes).sum() }
     }
 
     /// Returns the first failure, having removed all that it can.
     pub fn clear(&self) -> io::Result<()> {
-        let files = self.0.iter().flat_map(|store| store.files());
+        let files = self.store.iter().flat_map(|store| store.files());
         let failures = files.filter_map(|file| fs::remove_file(file.path).err());
         let failures: Vec<_> = failures.filter(|error| error.kind() != io::ErrorKind::NotFound).collect();
         failures.into_iter().next().map_or(Ok(()), Err)
@@ -213,6 +228,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn without_a_folder_entries_can_live_in_memory() {
+        let (cache, key) = (Cache::default().or_in_memory(), Key::of(1));
+        cache.clone().put(|| (key, vec![7]));
+        assert_eq!([key, Key::of(2)].map(|key| cache.get(|| key)), [Some(vec![7]), None]);
+    }
+
+    #[test]
     fn only_the_build_that_wrote_an_entry_finds_it() {
         let folder = tempfile::tempdir().unwrap();
         let [old, new] = ["old", "new"].map(|build| Cache::new(folder.path().into(), build, DEFAULT_LIMIT));
@@ -239,7 +261,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let cache = Cache::new(folder.path().into(), "", DEFAULT_LIMIT);
         cache.put(|| (Key::of(1), vec![7]));
-        let (entry, moved) = (cache.0.as_ref().unwrap().files().remove(0).path, folder.path().join("moved"));
+        let (entry, moved) = (cache.store.as_ref().unwrap().files().remove(0).path, folder.path().join("moved"));
         fs::rename(&entry, &moved).unwrap();
         std::os::unix::fs::symlink(&moved, &entry).unwrap();
         assert_eq!(cache.get(|| Key::of(1)), None);

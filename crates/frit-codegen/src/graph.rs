@@ -29,23 +29,27 @@ pub struct Graph<'p> {
     pub splits: &'p Splits,
     /// The conditions of loops that instances may leave on their own.
     pub tests: FxHashSet<Value>,
-    /// Whether large products are staged through shared memory.
+    /// Whether large matmuls are staged through shared memory.
     pub has_tiles: bool,
     pub is_deterministic: bool,
     definitions: SecondaryMap<Value, Option<&'p Op>>,
+    /// Which of its op's results each value is.
+    positions: SecondaryMap<Value, u32>,
     /// The first result of each loop that is inside another.
     nested: FxHashSet<Value>,
     /// For each version of a reference: the result of the `Grid` that it becomes.
     references: FxHashMap<Value, Value>,
     uses: SecondaryMap<Value, u32>,
-    /// For the result of each product: about how often it is computed. Without limit inside a `Grid`.
+    /// For the result of each matmul: about how often it is computed. Without limit inside a `Grid`.
     repeats: FxHashMap<Value, f64>,
 }
 
 impl<'p> Graph<'p> {
     pub fn new(program: &'p Program, splits: &'p Splits, tests: FxHashSet<Value>) -> Self {
-        let mut definitions = SecondaryMap::new();
-        let mut define = |op: &'p Op| op.results.iter().for_each(|&value| definitions[value] = Some(op));
+        let (mut definitions, mut positions) = (SecondaryMap::new(), SecondaryMap::new());
+        let mut define = |op: &'p Op| {
+            (0..).zip(&op.results).for_each(|(k, &value)| (definitions[value], positions[value]) = (Some(op), k));
+        };
         splits.ops.values().flatten().for_each(|op| op.walk(&mut define));
         program.body.walk(&mut define);
         let mut nested = FxHashSet::default();
@@ -77,6 +81,7 @@ impl<'p> Graph<'p> {
             has_tiles: false,
             is_deterministic: false,
             definitions,
+            positions,
             nested,
             references,
             uses,
@@ -89,7 +94,7 @@ impl<'p> Graph<'p> {
     fn count_repeats(&mut self, ops: &[Op], times: f64) {
         for op in ops {
             let inside = match op.kind {
-                OpKind::While => self.trips(op).max(1.0),
+                OpKind::While => self.iterations(op).max(1.0),
                 OpKind::Grid { .. } => f64::INFINITY,
                 _ => 1.0,
             };
@@ -98,8 +103,8 @@ impl<'p> Graph<'p> {
         }
     }
 
-    pub fn repeats(&self, product: Value) -> f64 {
-        self.repeats.get(&product).copied().unwrap_or(1.0)
+    pub fn repeats(&self, matmul: Value) -> f64 {
+        self.repeats.get(&matmul).copied().unwrap_or(1.0)
     }
 
     /// The value whose buffer a reference lives in. `None` for any other array.
@@ -137,11 +142,11 @@ impl<'p> Graph<'p> {
             return Some(0.0);
         }
         let (op, most) = (self.definition(value)?, most.checked_sub(1)?);
-        let k = op.results.iter().position(|&result| result == value)?;
+        let k = self.positions[value] as usize;
         let own = match (&op.kind, &op.regions[..]) {
             (OpKind::DynamicUpdateSlice, _) => self.elements(op.operands[1]) as f64,
             (OpKind::Scatter { .. }, _) => self.elements(op.operands[op.results.len() + 1]) as f64,
-            (OpKind::While, [_, body]) => self.trips(op) * self.changes(body.results[k], body.params[k], most)?,
+            (OpKind::While, [_, body]) => self.iterations(op) * self.changes(body.results[k], body.params[k], most)?,
             (OpKind::Case, branches) => {
                 let each = branches.iter().map(|branch| self.changes(branch.results[k], array, most / branches.len()));
                 return each.sum::<Option<f64>>().map(|all| all / branches.len() as f64);
@@ -154,6 +159,14 @@ impl<'p> Graph<'p> {
     /// `None` for a region's parameter.
     pub fn definition(&self, value: Value) -> Option<&'p Op> {
         self.definitions[value]
+    }
+
+    /// The value that a view is of, through any number of them.
+    pub fn behind_views(&self, mut value: Value) -> Value {
+        while let Some(op) = self.definition(value).filter(|op| is_view(&op.kind) && !op.operands.is_empty()) {
+            value = op.operands[0];
+        }
+        value
     }
 
     pub fn shape(&self, value: Value) -> &'p [usize] {
@@ -180,9 +193,9 @@ impl<'p> Graph<'p> {
     }
 
     /// How often a loop runs, or is assumed to.
-    pub fn trips(&self, op: &Op) -> f64 {
-        let assumed = || assumed_trips(op.results.first().is_some_and(|first| self.nested.contains(first)));
-        self.counter(op).map_or_else(assumed, |counter| counter.trips as f64)
+    pub fn iterations(&self, op: &Op) -> f64 {
+        let assumed = || assumed_iterations(op.results.first().is_some_and(|first| self.nested.contains(first)));
+        self.counter(op).map_or_else(assumed, |counter| counter.iterations as f64)
     }
 
     pub fn counter(&self, op: &Op) -> Option<Counter> {
@@ -215,7 +228,7 @@ fn find_references(region: &Region, found: &mut FxHashMap<Value, Value>) {
 }
 
 /// Of a loop that is not counted. An inner one is most often a search or a retry, which ends soon.
-pub fn assumed_trips(nested: bool) -> f64 {
+pub fn assumed_iterations(nested: bool) -> f64 {
     if nested { 4.0 } else { 50.0 }
 }
 

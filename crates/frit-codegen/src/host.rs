@@ -1,26 +1,23 @@
 //! Turns a plan into the host's steps: launches, control flow, and releasing each buffer after its last use.
 
 use frit_ir::{Literal, Op, OpKind, Value};
-use frit_kernel::{Kernel, KernelId, Launch, Schedule, Slot, SlotInfo, Step, Target};
+use frit_kernel::{Kernel, KernelId, Launch, Schedule, Slot, SlotInfo, Step};
 use frit_types::{ArrayType, Loc, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::donation;
 use crate::graph::Graph;
 use crate::kernel::{self, Made};
 use crate::lower::Param;
-use crate::plan::{Group, Node, Plan, is_uploaded};
-use crate::{donation, workers};
+use crate::passes::Runner;
+use crate::plan::{Fusion, Node, Plan, is_uploaded, remarks};
 
-/// So many instructions take long enough to lower for another thread to help.
-const CODE_PER_THREAD: f64 = 250.0;
-
-pub fn schedule<'p>(graph: &'p Graph<'p>, plan: &Plan<'p>, target: &Target) -> Result<Schedule> {
-    let groups = plan.groups(graph);
-    let code: f64 = groups.iter().map(|group| group.estimate().code).sum();
-    let made = workers::map(&groups, (code / CODE_PER_THREAD) as usize, |group| kernel::make(graph, group, target));
+pub fn schedule<'p>(graph: &'p Graph<'p>, plan: &Plan<'p>, passes: Runner) -> Result<Schedule> {
+    let made = kernel::make_all(graph, &plan.fusions(graph), passes)?;
     let mut writer = Writer {
         graph,
-        made: groups.into_iter().map(std::ptr::from_ref).zip(made).collect(),
+        passes,
+        made: made.into_iter(),
         schedule: Schedule::default(),
         slots: FxHashMap::default(),
         constants: FxHashMap::default(),
@@ -28,18 +25,18 @@ pub fn schedule<'p>(graph: &'p Graph<'p>, plan: &Plan<'p>, target: &Target) -> R
     };
     let region = plan.region;
     writer.schedule.params = writer.slots(&region.params);
-    (writer.schedule.steps, _) = writer.region(plan, &region.params)?;
+    (writer.schedule.steps, _) = writer.region(plan, &region.params);
     writer.schedule.results = writer.slots(&region.results);
     let mut kernels: Vec<(Kernel, KernelId)> = writer.kernels.into_iter().collect();
     kernels.sort_unstable_by_key(|entry| entry.1);
     Ok(Schedule { kernels: kernels.into_iter().map(|entry| entry.0).collect(), ..writer.schedule })
 }
 
-struct Writer<'p> {
+struct Writer<'a, 'p> {
     graph: &'p Graph<'p>,
-    /// The kernel of each group, by the group's address.
-    made: FxHashMap<*const Group<'p>, Result<Made>>,
-
+    passes: Runner<'a>,
+    /// The kernels of the fusions that are yet to be written, in [order](Plan::fusions).
+    made: std::vec::IntoIter<Made>,
     schedule: Schedule,
     slots: FxHashMap<Value, Slot>,
     constants: FxHashMap<(&'p ArrayType, &'p frit_ir::Literal), Slot>,
@@ -50,24 +47,24 @@ struct Writer<'p> {
 fn uses_and_results(node: &Node) -> (Vec<Value>, Vec<Value>) {
     match node {
         Node::Host { op, captured, .. } => (op.operands.iter().chain(captured).copied().collect(), op.results.to_vec()),
-        Node::Kernel(group) => {
-            let (arrays, results): (Vec<Value>, Vec<Value>) = sinks(group).unzip();
-            let mut uses: Vec<Value> = group.inputs.keys().copied().chain(arrays).collect();
+        Node::Kernel(fusion) => {
+            let (arrays, results): (Vec<Value>, Vec<Value>) = sinks(fusion).unzip();
+            let mut uses: Vec<Value> = fusion.inputs.keys().copied().chain(arrays).collect();
             uses.sort_unstable();
-            (uses, group.outputs.iter().copied().chain(results).collect())
+            (uses, fusion.outputs.iter().copied().chain(results).collect())
         }
     }
 }
 
 /// Each array that a kernel changes in place, and the value that it becomes.
-fn sinks<'a>(group: &'a Group) -> impl Iterator<Item = (Value, Value)> + 'a {
-    let ops = group.members.iter().filter(|member| member.sink.is_some()).map(|member| member.stage.op);
+fn sinks<'a>(fusion: &'a Fusion) -> impl Iterator<Item = (Value, Value)> + 'a {
+    let ops = fusion.members.iter().filter(|member| member.sink.is_some()).map(|member| member.stage.op);
     ops.flat_map(|op| op.operands.iter().copied().zip(op.results.iter().copied()))
 }
 
-impl<'p> Writer<'p> {
+impl<'p> Writer<'_, 'p> {
     /// The steps of a region that may release the values in `owned`, and which of its own values it has left.
-    fn region(&mut self, plan: &Plan<'p>, owned: &[Value]) -> Result<(Vec<Step>, Vec<Value>)> {
+    fn region(&mut self, plan: &Plan<'p>, owned: &[Value]) -> (Vec<Step>, Vec<Value>) {
         let traffic: Vec<_> = plan.nodes.iter().map(uses_and_results).collect();
         let mut last_use = FxHashMap::default();
         for (position, (uses, results)) in traffic.iter().enumerate() {
@@ -86,43 +83,46 @@ impl<'p> Writer<'p> {
             };
             let (dying, unused) = (dying(uses), dying(results));
             match node {
-                Node::Kernel(group) => self.kernel(group, &dying, &mut steps)?,
-                Node::Host { op, regions, captured, remark } => {
+                Node::Kernel(fusion) => self.kernel(fusion, &dying, &mut steps),
+                Node::Host { op, regions, captured, remark, fallback } => {
+                    self.schedule.fallbacks.extend(*fallback);
                     self.schedule.remarks.extend(remark.clone());
-                    self.host(op, regions, captured, &dying, &mut steps)?;
+                    self.host(op, regions, captured, &dying, &mut steps);
                 }
             }
             self.release(&unused, &mut steps);
         }
         let mut left: Vec<Value> = held.into_iter().collect();
         left.sort_unstable();
-        Ok((steps, left))
+        (steps, left)
     }
 
-    fn kernel(&mut self, group: &Group<'p>, dying: &[Value], steps: &mut Vec<Step>) -> Result<()> {
-        let (arrays, results): (Vec<Value>, Vec<Value>) = sinks(group).unzip();
+    fn kernel(&mut self, fusion: &Fusion<'p>, dying: &[Value], steps: &mut Vec<Step>) {
+        let (arrays, results): (Vec<Value>, Vec<Value>) = sinks(fusion).unzip();
         let (read, given_up): (Vec<Value>, Vec<Value>) =
-            dying.iter().partition(|value| group.inputs.contains_key(value));
+            dying.iter().partition(|value| fusion.inputs.contains_key(value));
         self.assign(&results, &arrays, steps);
         self.release(&given_up, steps);
         steps.extend(self.slots(&results).into_iter().map(Step::Unshare));
-        let Made { mut kernel, params, inherited, origins, scope, remarks } =
-            self.made.remove(&std::ptr::from_ref(group)).expect("each group has been made")?;
+        let Made { mut kernel, params, inherited, origins, layout, fallbacks, history } =
+            self.made.next().expect("each fusion has been made");
         let spent: Vec<Value> = read
             .iter()
             .copied()
             .filter(|value| self.graph.donated.contains(value) && !arrays.contains(value))
             .collect();
         let (heirs, spent): (Vec<Value>, Vec<Value>) =
-            donation::pair(self.graph, group, &spent, &mut kernel, &params, inherited).into_iter().unzip();
+            donation::pair(self.graph, fusion, &spent, &mut kernel, &params, inherited).into_iter().unzip();
         self.assign(&heirs, &spent, steps);
         self.release(&spent.iter().copied().filter(|value| dying.contains(value)).collect::<Vec<_>>(), steps);
-        for &output in &group.outputs {
+        for &output in &fusion.outputs {
             steps.push(if heirs.contains(&output) { Step::Unshare } else { Step::Allocate }(self.slot(output)));
         }
-        self.schedule.remarks.extend(remarks);
+        let scope = layout.scope(self.passes.target);
+        self.schedule.remarks.extend(remarks::in_kernel(self.graph, fusion, &layout, scope));
+        self.schedule.fallbacks.extend(fallbacks.into_iter().chain(fusion.boundary.fallback()));
         let mut source = vec![];
-        group.members.iter().rev().for_each(|member| member.stage.collect_source(&mut source));
+        fusion.members.iter().rev().for_each(|member| member.stage.collect_source(&mut source));
         let mut seen = FxHashSet::default();
         source.retain(|&loc| loc != Loc::default() && seen.insert(loc));
         let (mut args, mut scratch) = (vec![], vec![]);
@@ -145,30 +145,23 @@ impl<'p> Writer<'p> {
             let kernel = *self.kernels.entry(kernel).or_insert(next);
             if kernel == next {
                 self.schedule.origins.push(origins);
+                self.passes.trace.keep_history(kernel, &history);
             }
-            let stages = group.members.iter().filter_map(|member| member.stage.number()).collect();
+            let stages = fusion.members.iter().filter_map(|member| member.stage.number()).collect();
             steps.push(Step::Launch(Launch {
                 kernel,
                 args,
                 scope,
                 source,
-                boundary: group.boundary.to_string(),
+                boundary: fusion.boundary.to_string(),
                 stages,
             }));
         }
         steps.extend(scratch.into_iter().map(Step::Release));
         self.release(&read, steps);
-        Ok(())
     }
 
-    fn host(
-        &mut self,
-        op: &Op,
-        regions: &[Plan<'p>],
-        captured: &[Value],
-        dying: &[Value],
-        steps: &mut Vec<Step>,
-    ) -> Result<()> {
+    fn host(&mut self, op: &Op, regions: &[Plan<'p>], captured: &[Value], dying: &[Value], steps: &mut Vec<Step>) {
         match (&op.kind, regions) {
             (OpKind::While, [condition, body]) => {
                 let carries = &body.region.params;
@@ -179,32 +172,36 @@ impl<'p> Writer<'p> {
                 self.assign(carries, &op.operands, steps);
                 self.release(&given_up, steps);
 
-                let (mut trip, mut left) = self.region(body, carries)?;
-                self.assign(carries, &body.region.results, &mut trip);
+                let (mut iteration, mut left) = self.region(body, carries);
+                self.assign(carries, &body.region.results, &mut iteration);
                 left.retain(|value| !carries.contains(value));
-                self.release(&left, &mut trip);
+                self.release(&left, &mut iteration);
                 if let Some(counter) = self.graph.counter(op) {
-                    steps.push(Step::Repeat { trips: counter.trips, body: trip });
+                    steps.push(Step::Repeat { iterations: counter.iterations, body: iteration });
                 } else {
-                    let (head, left) = self.region(condition, &[])?;
-                    steps.push(Step::While { head, condition: self.slot(condition.region.results[0]), body: trip });
+                    let (head, left) = self.region(condition, &[]);
+                    steps.push(Step::While {
+                        head,
+                        condition: self.slot(condition.region.results[0]),
+                        body: iteration,
+                    });
                     self.release(&left, steps);
                 }
                 self.assign(&op.results, carries, steps);
                 self.release(carries, steps);
                 self.release(&kept, steps);
-                return Ok(());
+                return;
             }
             (OpKind::Case, _) => {
                 let mut branches = vec![];
                 for plan in regions {
-                    let (mut branch, left) = self.region(plan, dying)?;
+                    let (mut branch, left) = self.region(plan, dying);
                     self.assign(&op.results, &plan.region.results, &mut branch);
                     self.release(&left, &mut branch);
                     branches.push(branch);
                 }
                 steps.push(Step::Case { index: self.slot(op.operands[0]), branches });
-                return Ok(());
+                return;
             }
             (OpKind::Call(call), _) => {
                 let (args, results) = (self.slots(&op.operands), self.slots(&op.results));
@@ -220,7 +217,6 @@ impl<'p> Writer<'p> {
             _ => self.assign(&op.results, &op.operands, steps),
         }
         self.release(dying, steps);
-        Ok(())
     }
 
     fn assign(&mut self, to: &[Value], from: &[Value], steps: &mut Vec<Step>) {

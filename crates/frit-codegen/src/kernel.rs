@@ -1,18 +1,23 @@
-//! Makes a group's kernel.
+//! Makes a fusion's kernel: lowers it, and takes it through the [passes](crate::passes).
 //!
 //! The cost model sees only sizes, and cannot know which reads will turn out to be registers, shuffles or barriers.
 //! That matters most in loops, so a loop is lowered under several layouts, and the code itself is judged.
 
-use frit_ir::{OpKind, Value};
-use frit_kernel::{Kernel, Mem, Reg, Remark, Scope, Target, Team};
-use frit_types::{Error, Loc, Result};
+use std::collections::BTreeSet;
 
-use crate::finish::{self, Counters, Distance};
+use frit_ir::{OpKind, Value};
+use frit_kernel::{Cell, Fallback, Kernel, Mem, Memory, Space};
+use frit_types::{ArrayType, DType, Loc, Result};
+use rustc_hash::FxHashMap;
+
 use crate::graph::{Graph, is_view};
-use crate::lower::{self, Lessons, Lowered, Param};
-use crate::plan::Group;
-use crate::plan::cost::{self, Estimate, Layout};
-use crate::{remarks, workers};
+use crate::judge;
+use crate::layout::Layout;
+use crate::lower::{self, Lowered, Param, Retry};
+use crate::passes::{Phase, Runner};
+use crate::plan::Fusion;
+use crate::plan::cost::{self, Estimate};
+use crate::signature::{self, Names};
 
 /// Further layouts are lowered until they have defined this many registers, and only if their estimate is within this
 /// factor of the best so far.
@@ -25,56 +30,118 @@ const MORE_CODE: f64 = 1.5;
 const LEAST_LAYOUTS: usize = 4;
 const TIME_PER_LAYOUT: f64 = 10_000.0;
 
+/// So many instructions take long enough to lower for another thread to help.
+const CODE_PER_THREAD: f64 = 250.0;
+
+#[derive(Clone)]
 pub struct Made {
     pub kernel: Kernel,
     pub params: Vec<Param>,
     /// Outputs that must start as the buffers of inputs, each with its input.
     pub inherited: Vec<(Value, Value)>,
     pub origins: Vec<Loc>,
-    pub scope: Scope,
-    pub remarks: Vec<Remark>,
+    pub layout: Layout,
+    pub fallbacks: BTreeSet<Fallback>,
+    /// For a dump: the draft after each step that changed it.
+    pub history: Vec<(&'static str, String)>,
 }
 
-/// A kernel that is correct, but not yet tuned.
-#[derive(Clone)]
-struct Draft {
-    kernel: Kernel,
-    params: Vec<Param>,
-    arrays: Vec<Mem>,
-    origins: Vec<Loc>,
-    counters: Counters,
-    exists: Option<Reg>,
-    inherited: Vec<(Value, Value)>,
+/// The kernel under one layout: correct, but not yet tuned.
+struct Candidate<'a> {
+    layout: &'a Layout,
+    lowered: Lowered,
+    fallbacks: BTreeSet<Fallback>,
+    /// In nanoseconds.
+    time: f64,
 }
 
-impl Draft {
-    fn prefetched(mut self, layout: &Layout, target: &Target, distance: Distance) -> Self {
-        if finish::prefetch(&mut self.kernel, &mut self.counters, target, layout.group == 1, distance) {
-            finish::prune(&mut self.kernel, &self.arrays);
+/// The kernel of each fusion. Of those that have one [signature], only the first is lowered.
+pub fn make_all<'p>(graph: &'p Graph<'p>, fusions: &[&Fusion<'p>], passes: Runner) -> Result<Vec<Made>> {
+    let twins = passes.trace.time("signatures", || twins(graph, fusions));
+    let firsts: Vec<usize> = (0..fusions.len()).filter(|&number| twins[number].first == number).collect();
+    let code: f64 = firsts.iter().map(|&number| fusions[number].estimate().code).sum();
+    let threads = (code / CODE_PER_THREAD) as usize;
+    let mut lowered = frit_workers::map(firsts, threads, |number| make(graph, fusions[number], passes)).into_iter();
+    let mut made: Vec<Made> = vec![];
+    for Twin { first, names } in &twins {
+        let next = match made.get(*first) {
+            Some(original) => original.clone().renamed(&twins[*first].names, names),
+            None => lowered.next().expect("each first has been lowered")?,
+        };
+        made.push(next);
+    }
+    Ok(made)
+}
+
+/// The first fusion that has the same signature as some fusion, and what the numbers in that stand for in this one.
+struct Twin {
+    first: usize,
+    names: Names,
+}
+
+fn twins(graph: &Graph, fusions: &[&Fusion]) -> Vec<Twin> {
+    // Most fusions are the only one of their size, and need no signature.
+    let size = |fusion: &Fusion| (fusion.members.len(), fusion.estimate().time.to_bits());
+    let (mut counts, mut firsts) = (FxHashMap::<_, usize>::default(), FxHashMap::default());
+    fusions.iter().for_each(|fusion| *counts.entry(size(fusion)).or_default() += 1);
+    let twin = |(number, fusion): (usize, &&Fusion)| {
+        if counts[&size(fusion)] == 1 {
+            return Twin { first: number, names: Names::default() };
         }
+        let (signature, names) = signature::of(graph, fusion);
+        Twin { first: *firsts.entry(signature).or_insert(number), names }
+    };
+    fusions.iter().enumerate().map(twin).collect()
+}
+
+impl Made {
+    fn renamed(mut self, from: &Names, to: &Names) -> Self {
+        let passed =
+            self.params.iter_mut().filter_map(|param| if let Param::Value(value) = param { Some(value) } else { None });
+        let inherited = self.inherited.iter_mut().flat_map(|(output, input)| [output, input]);
+        passed.chain(inherited).for_each(|value| *value = from.values.translate(*value, &to.values));
+        self.origins.iter_mut().for_each(|loc| *loc = from.locs.translate(*loc, &to.locs));
         self
     }
 }
 
-pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Result<Made> {
-    let attempt = |(layout, estimate): &(Layout, Estimate)| -> Result<(f64, Draft)> {
-        let draft = with_layout(graph, group, layout, estimate, target)?;
-        if group.layouts.len() == 1 {
-            return Ok((estimate.time, draft));
+fn make<'p>(graph: &'p Graph<'p>, fusion: &Fusion<'p>, passes: Runner) -> Result<Made> {
+    let Candidate { layout, lowered, mut fallbacks, time } = best_candidate(graph, fusion, passes)?;
+    let Lowered { mut draft, mut params, origins, inherited, .. } = lowered;
+    passes.run(Phase::Tune, &mut draft)?;
+    let kernel = draft.kernel;
+    // What lowering did not ask for is a spilled array.
+    let param =
+        |(mem, memory): (Mem, &Memory)| params.remove(&mem).unwrap_or_else(|| Param::Scratch(array_type(memory)));
+    let params =
+        kernel.mems.iter().filter(|(_, memory)| matches!(memory.space, Space::Global { .. })).map(param).collect();
+    fallbacks.extend(kernel.takes_table.then_some(Fallback::ParameterTable));
+    let (name, stages, axes) = (&kernel.name, fusion.members.len(), &fusion.axes);
+    tracing::debug!("{name}: {stages} stages, axes {axes:?}, {layout:?}, about {:.1} us", time / 1e3);
+    Ok(Made { kernel, params, inherited, origins, layout: layout.clone(), fallbacks, history: draft.history })
+}
+
+fn best_candidate<'a, 'p>(graph: &'p Graph<'p>, fusion: &'a Fusion<'p>, passes: Runner) -> Result<Candidate<'a>> {
+    let attempt = |(layout, estimate): &'a (Layout, Estimate)| -> Result<Candidate<'a>> {
+        let candidate = with_layout(graph, fusion, layout, estimate, passes)?;
+        if fusion.layouts.len() == 1 {
+            return Ok(candidate);
         }
-        let Draft { kernel, counters, .. } = draft.clone().prefetched(layout, target, Distance::OneTrip);
-        let handicap = layout.handicap(&group.axes, group.has_programs().then_some(estimate.code));
-        let time = finish::judge(&kernel, &counters, estimate, target) * handicap + cost::price(estimate.code, target);
+        let mut preview = candidate.lowered.draft.clone();
+        passes.run(Phase::Preview, &mut preview)?;
+        let handicap = layout.handicap(&fusion.axes, fusion.has_programs().then_some(estimate.code));
+        let judged = passes.trace.time("judge", || judge::judge(&preview.kernel, estimate, passes.target));
+        let time = judged * handicap + cost::price(estimate.code, passes.target);
         tracing::trace!("{layout:?}: estimated {:.1} us, judged {:.1} us", estimate.time / 1e3, time / 1e3);
-        Ok((time, draft))
+        Ok(Candidate { time, ..candidate })
     };
-    let most = LEAST_LAYOUTS + (group.estimate().time / TIME_PER_LAYOUT) as usize;
+    let most = LEAST_LAYOUTS + (fusion.estimate().time / TIME_PER_LAYOUT) as usize;
     // Fewer threads for a program only multiply its code.
     let is_compact = |(_, estimate): &&(Layout, Estimate)| {
-        !group.has_programs() || estimate.code <= MORE_CODE * group.estimate().code
+        !fusion.has_programs() || estimate.code <= MORE_CODE * fusion.estimate().code
     };
-    let candidates: Vec<_> = group.layouts.iter().filter(is_compact).take(most).collect();
-    let is_promising = |estimate: &Estimate, best: f64| estimate.time <= PROMISING * best.max(group.estimate().time);
+    let layouts: Vec<_> = fusion.layouts.iter().filter(is_compact).take(most).collect();
+    let is_promising = |estimate: &Estimate, best: f64| estimate.time <= PROMISING * best.max(fusion.estimate().time);
 
     // The first few are likely to be wanted whatever the others turn out to be, so they are lowered side by side.
     let mut code = 0.0;
@@ -82,87 +149,72 @@ pub fn make<'p>(graph: &'p Graph<'p>, group: &Group<'p>, target: &Target) -> Res
         code += estimate.code;
         code <= EFFORT as f64 / 2.0 && is_promising(estimate, 0.0)
     };
-    let likely = candidates.iter().take_while(is_likely).count();
-    let mut ready = workers::map(&candidates[..likely], likely, |candidate| attempt(candidate)).into_iter();
-    let (mut best, mut effort): (Option<(f64, &Layout, Draft)>, usize) = (None, 0);
-    for candidate @ (layout, estimate) in candidates {
+    let likely = layouts.iter().take_while(is_likely).count();
+    let mut ready = frit_workers::map(&layouts[..likely], likely, |layout| attempt(layout)).into_iter();
+    let (mut best, mut effort): (Option<Candidate>, usize) = (None, 0);
+    for layout @ (_, estimate) in layouts {
         let made = ready.next();
-        if best.as_ref().is_some_and(|best| effort > EFFORT || !is_promising(estimate, best.0)) {
+        if best.as_ref().is_some_and(|best| effort > EFFORT || !is_promising(estimate, best.time)) {
             continue;
         }
-        let (time, draft) = made.unwrap_or_else(|| attempt(candidate))?;
-        effort += draft.kernel.regs.len();
-        if best.as_ref().is_none_or(|best| time < best.0) {
-            best = Some((time, layout, draft));
+        let candidate = made.unwrap_or_else(|| attempt(layout))?;
+        effort += candidate.lowered.draft.kernel.regs.len();
+        if best.as_ref().is_none_or(|best| candidate.time < best.time) {
+            best = Some(candidate);
         }
     }
-    let (time, layout, draft) = best.expect("a group has a layout");
-    let Draft { mut kernel, params, arrays, origins, mut counters, exists, inherited } =
-        draft.prefetched(layout, target, Distance::Enough);
-    let threads = layout.instances(&group.axes) * layout.group;
-    if !group.has_loop() {
-        finish::gather_loads(&mut kernel, target);
-    } else {
-        finish::combine_stores(&mut kernel, &mut counters, target, threads, exists);
-        finish::overlap_divisions(&mut kernel, target);
-        finish::prune(&mut kernel, &arrays);
-    }
-    finish::choose_residents(&mut kernel, target);
-    kernel.name = name(group);
-    finish::place_polls(&mut kernel, &counters, target);
-    let params = finish::number_params(&mut kernel).into_iter().map(|old| params[old].clone()).collect();
-    let scope = layout.scope(target);
-    let made =
-        Made { kernel, params, inherited, origins, scope, remarks: remarks::in_kernel(graph, group, layout, scope) };
-    let (name, stages, axes) = (&made.kernel.name, group.members.len(), &group.axes);
-    tracing::debug!("{name}: {stages} stages, axes {axes:?}, {layout:?}, about {:.1} us", time / 1e3);
-    Ok(made)
+    Ok(best.expect("a fusion has a layout"))
 }
 
-fn with_layout<'p>(
+/// Lowers until an attempt needs nothing that it was not told of.
+fn with_layout<'a, 'p>(
     graph: &'p Graph<'p>,
-    group: &Group<'p>,
-    layout: &Layout,
+    fusion: &Fusion<'p>,
+    layout: &'a Layout,
     estimate: &Estimate,
-    target: &Target,
-) -> Result<Draft> {
-    let block_threads = layout.block_threads(&group.axes, target);
-    let blocks = layout.instances(&group.axes).saturating_mul(layout.group).div_ceil(block_threads);
-    let too_many = |_| Error::Unsupported(format!("a kernel needs {blocks} blocks, and a grid has at most 2^31 - 1"));
-    let mut lessons = Lessons::default();
+    passes: Runner,
+) -> Result<Candidate<'a>> {
+    let mut retry = Retry::default();
     loop {
-        let lowered = lower::lower(graph, group, layout, estimate, target, &lessons)?;
-        if lowered.overflowed && !lessons.wide || !lowered.read_back.is_empty() {
-            lessons.wide |= lowered.overflowed;
-            lessons.read_back.extend(lowered.read_back);
+        let mut lowered =
+            passes.trace.time("lower", || lower::lower(graph, fusion, layout, estimate, passes.target, &retry))?;
+        if retry.learn(&lowered.findings) {
             continue;
         }
-        let mut kernel = lowered.kernel;
-        kernel.blocks = i32::try_from(blocks).map_err(too_many)? as u32;
-        kernel.block_threads = block_threads as u32;
-        kernel.work = estimate.work as u64;
-        finish::prune(&mut kernel, &lowered.arrays);
-        let pipelined = finish::pipeline(&mut kernel, &lowered.tiles, &lowered.counters, target);
-        if !pipelined.is_empty() {
-            finish::prune(&mut kernel, &lowered.arrays);
+        let draft = &mut lowered.draft;
+        draft.kernel.name = name(fusion);
+        if passes.trace.keeps_text {
+            draft.remember("lower");
         }
-        let spilled = finish::place_shared(&mut kernel, &lowered.tiles, target.shared_bytes);
-        if !spilled.is_empty() {
-            lessons.untiled |= spilled.iter().any(|mem| lowered.tiles.contains(mem));
-            lessons.spilled.extend((0..lowered.arrays.len()).filter(|&k| spilled.contains(&lowered.arrays[k])));
+        passes.run(Phase::Allocate, draft)?;
+        if draft.spilled.iter().any(|mem| draft.tiles.contains(mem)) {
+            (retry.untiled, retry.wholly_untiled) = (true, retry.untiled);
             continue;
         }
-        let near = if layout.group <= target.warp as usize { Team::Lanes(layout.group as u32) } else { Team::Block };
-        let far = if layout.group > block_threads { Team::Grid } else { near };
-        finish::place_barriers(&mut kernel, near, far, &lowered.alternating, &pipelined);
-        let Lowered { params, arrays, origins, counters, exists, inherited, .. } = lowered;
-        return Ok(Draft { kernel, params, arrays, origins, counters, exists, inherited });
+        passes.run(Phase::Synchronise, draft)?;
+        let spills =
+            lowered.spills.iter().filter(|&&(mem, _)| draft.kernel.mems[mem].cells > 0).map(|&(_, spill)| spill);
+        let shared = (!draft.spilled.is_empty()).then_some(Fallback::SharedSpill);
+        let fallbacks = retry.fallbacks().chain(spills).chain(shared).collect();
+        return Ok(Candidate { layout, lowered, fallbacks, time: estimate.time });
     }
+}
+
+fn array_type(memory: &Memory) -> ArrayType {
+    let dtype = match memory.cell {
+        Cell::U8 => DType::U8,
+        Cell::U16 => DType::U16,
+        Cell::I32 => DType::I32,
+        Cell::I64 => DType::I64,
+        Cell::F32 => DType::F32,
+        Cell::F64 => DType::F64,
+    };
+    ArrayType::new(dtype, &[memory.cells])
 }
 
 /// The kinds of the most telling stages.
-fn name(group: &Group) -> String {
-    let mut kinds: Vec<&OpKind> = group.members.iter().rev().map(|member| &member.stage.op.kind).collect();
+fn name(fusion: &Fusion) -> String {
+    let mut kinds: Vec<&OpKind> = fusion.members.iter().rev().map(|member| &member.stage.op.kind).collect();
     kinds.sort_by_key(|kind| (!matches!(kind, OpKind::While), kind.is_elementwise() || is_view(kind)));
     let mut names = vec![];
     for name in kinds.into_iter().map(OpKind::name) {

@@ -1,29 +1,35 @@
 //! Array IR to a schedule of kernels.
 //!
 //! [`stage`] decides which values are stored, [`plan`] gathers their stages into kernels and lays each on the device,
-//! [`lower`] writes the kernels, and [`host`] the steps between them.
+//! [`lower`] writes the kernels, [`passes`] finishes them, and [`host`] writes the steps between them.
 
 mod access;
 mod donation;
-mod finish;
 mod graph;
 mod host;
 mod index;
+mod judge;
 mod kernel;
+mod layout;
 mod lower;
+mod machine;
 mod masks;
+mod passes;
 mod plan;
-mod remarks;
+mod signature;
 mod split;
 mod stage;
 mod tiling;
-mod workers;
+mod trace;
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use frit_ir::Program;
 use frit_kernel::{Schedule, Target};
 use frit_types::Result;
+
+pub use crate::trace::{Culprit, Records, Trace};
 
 /// What callers, tests and fallbacks impose on the planner.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -41,15 +47,17 @@ pub struct Options {
     /// For the [stages](frit_kernel::Launch::stages) of kernels that proved too large: the most stages that each may
     /// now share a kernel with, itself included. At zero, a loop stays on the host.
     pub limits: BTreeMap<u32, usize>,
+    /// The names of optional kernel passes that are left out.
+    pub skipped: Vec<&'static str>,
 }
 
 /// Plans and lowers a program that has been through `frit_opt`'s passes.
-pub fn schedule(program: &Program, target: &Target, options: &Options) -> Result<Schedule> {
-    let mut program = program.clone();
+pub fn schedule(original: &Program, target: &Target, options: &Options, trace: &Trace) -> Result<Schedule> {
+    let mut program = original.clone();
     let tests = masks::reduce_conditions(&mut program);
     graph::localise_views(&mut program);
-    let has_tiles = !target.is_simd();
-    let splits = split::find(&mut program, has_tiles, options.deterministic);
+    let has_tiles = tiling::is_possible(target);
+    let splits = split::find(&mut program, has_tiles);
     let mut graph = graph::Graph::new(&program, &splits, tests);
     (graph.has_tiles, graph.is_deterministic) = (has_tiles, options.deterministic);
     graph.donated.extend(
@@ -60,7 +68,8 @@ pub fn schedule(program: &Program, target: &Target, options: &Options) -> Result
             .zip(&options.donated)
             .filter_map(|(&param, &is_donated)| is_donated.then_some(param)),
     );
-    let plan = plan::plan(&graph, &program.body, target, options);
-    let schedule = host::schedule(&graph, &plan, target)?;
+    let plan = trace.time("plan", || plan::plan(&graph, &program.body, target, options));
+    trace.keep("plan.txt", fmt::from_fn(|f| plan.print(f, &stage::print::Printer::new(&graph, original), 0)));
+    let schedule = host::schedule(&graph, &plan, passes::Runner { target, trace, skipped: &options.skipped })?;
     Ok(Schedule { locations: program.locations.clone(), ..schedule })
 }

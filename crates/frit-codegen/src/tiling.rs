@@ -1,21 +1,30 @@
 //! How a block multiplies matrices. The cost model and the lowering both ask here, so they cannot disagree.
 //!
-//! An instance's part of a product is covered in *passes*, each of which has as many sums as the block's registers
-//! hold. A pass goes through the terms in *chunks*: it stages a *tile* of each factor in shared memory, and the warps
-//! add the tiles' product to their sums. The warps form a rectangle, and hold the sums in
-//! [fragments](frit_kernel::Multiply) whether or not matrix units compute them.
+//! An instance's part of a matmul is covered in *passes*, each of which has as many accumulators as the block's
+//! registers hold. A pass goes through the terms in *chunks*: it stages a *tile* of each operand in shared memory, and
+//! the warps add the tiles' product to their accumulators. The warps form a rectangle, and hold the accumulators in
+//! [fragments](frit_kernel::Mma) whether or not tensor cores compute them.
+
+use std::ops::RangeInclusive;
 
 use frit_ir::{Op, OpKind, Precision};
-use frit_kernel::{Factor, Target};
+use frit_kernel::{MmaType, Target};
 use frit_types::DType;
 
 use crate::graph::Graph;
+use crate::machine::{self, blend};
 
-/// The rows and columns of the sums that a warp computes at once.
+/// The rows and columns of the accumulators that a warp computes at once.
 pub const FRAGMENT: [usize; 2] = [16, 8];
 
-/// The most sums that a thread holds.
-pub const MAX_SUMS: usize = 128;
+/// The lanes over which a fragment is laid.
+const FRAGMENT_LANES: usize = 32;
+
+/// How many warps can share a matmul in tiles.
+pub const WARPS: RangeInclusive<usize> = 2..=16;
+
+/// The most accumulators that a thread holds.
+pub const MAX_ACCUMULATORS: usize = 128;
 
 /// The most rows or columns in a pass.
 pub const MAX_SIDE: usize = 256;
@@ -31,10 +40,10 @@ const FEED_RATE: f64 = 90.0;
 /// With fewer multiplications than this in all, TF32 would lose digits and save no time.
 const MIN_TF32: f64 = (1 << 22) as f64;
 
-/// How much faster warp groups are than single warps.
-const GROUP_GAIN: f64 = 1.9;
+/// How much faster warpgroups are than single warps.
+const WARPGROUP_GAIN: f64 = 1.9;
 
-/// A product of floats as one of matrices.
+/// A matmul of floats as one of matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sizes {
     pub batch: usize,
@@ -42,8 +51,10 @@ pub struct Sizes {
     pub columns: usize,
     pub terms: usize,
     pub dtype: DType,
-    /// The narrowest type in which the factors may be multiplied.
-    pub factor: Option<Factor>,
+    /// The narrowest type in which the operands may be multiplied.
+    pub mma_type: Option<MmaType>,
+    /// See [`is_repeatable`].
+    pub repeatable: bool,
 }
 
 impl Sizes {
@@ -52,19 +63,23 @@ impl Sizes {
         let (dtype, result) = (graph.dtype(left), &graph.types[op.results[0]]);
         let terms: usize = dot.contracting[0].iter().map(|&dim| graph.shape(left)[dim]).product();
         let total = graph.repeats(op.results[0]) * terms as f64 * result.elements() as f64;
-        let factor = match dtype {
+        let mma_type = match dtype {
             _ if !dtype.is_float() || !result.dtype.is_float() => return None,
-            DType::F64 => Some(Factor::F64),
+            DType::F64 => Some(MmaType::F64),
             _ if result.dtype == DType::F64 => None,
-            DType::F16 => Some(Factor::F16),
-            DType::BF16 => Some(Factor::BF16),
-            _ => (dot.precision == Precision::Default && total >= MIN_TF32).then_some(Factor::TF32),
+            DType::F16 => Some(MmaType::F16),
+            DType::BF16 => Some(MmaType::BF16),
+            _ => (dot.precision == Precision::Default && total >= MIN_TF32).then_some(MmaType::TF32),
         };
 
-        Some(Self { batch: 1, rows: 1, columns: 1, terms, dtype, factor }.of_part(graph, op, &result.shape))
+        Some(Self { batch: 1, rows: 1, columns: 1, terms, dtype, mma_type, repeatable: dot.repeatable }.of_part(
+            graph,
+            op,
+            &result.shape,
+        ))
     }
 
-    /// The same product for a part of its result.
+    /// The same matmul for a part of its result.
     pub fn of_part(self, graph: &Graph, op: &Op, shape: &[usize]) -> Self {
         let [batch, rows, columns] = roles(graph, op).map(|dims| shape[dims].iter().product());
         Self { batch, rows, columns, ..self }
@@ -85,7 +100,18 @@ impl Sizes {
     }
 }
 
-/// The dimensions of a product's result that are its batch, its rows and its columns.
+/// Whether a device does any matmul in tiles.
+pub fn is_possible(target: &Target) -> bool {
+    machine::strategy(target).stages_tiles && target.warp as usize == FRAGMENT_LANES
+}
+
+/// Whether an op is a [repeatable](frit_ir::DotDims::repeatable) matmul. One that has tiles on a GPU is always done in
+/// them, and any other adds its terms one by one, as tiles without tensor cores do. Both start from zero.
+pub fn is_repeatable(op: &Op) -> bool {
+    matches!(&op.kind, OpKind::Dot(dot) if dot.repeatable)
+}
+
+/// The dimensions of a matmul's result that are its batch, its rows and its columns.
 pub fn roles(graph: &Graph, op: &Op) -> [std::ops::Range<usize>; 3] {
     let OpKind::Dot(dot) = &op.kind else { return [0..0, 0..0, 0..0] };
     let (batch, columns) = (dot.batch[0].len(), graph.shape(op.operands[0]).len() - dot.contracting[0].len());
@@ -95,10 +121,10 @@ pub fn roles(graph: &Graph, op: &Op) -> [std::ops::Range<usize>; 3] {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tiling {
     pub sizes: Sizes,
-    /// What matrix units multiply. Without it, each thread does its own multiplications.
-    pub factor: Option<Factor>,
+    /// What tensor cores multiply. Without it, each thread does its own multiplications.
+    pub mma_type: Option<MmaType>,
     /// The warps that multiply together.
-    pub group: usize,
+    pub warpgroup: usize,
     /// Along the rows and along the columns: the warps, and the size of a pass.
     pub warps: [usize; 2],
     pub pass: [usize; 2],
@@ -108,32 +134,37 @@ pub struct Tiling {
 
 impl Tiling {
     /// `None` where tiles would not pay. With `whole_rows`, each row stays with one warp if it can, which is what
-    /// reductions of rows and further products want.
+    /// reductions of rows and further matmuls want.
     pub fn of(sizes: Sizes, threads: usize, whole_rows: bool, target: &Target) -> Option<Self> {
         let warps = threads / target.warp as usize;
-        let pays = sizes.has_tiles() && sizes.multiplications() >= (128 * sizes.batch * threads) as f64;
-        if target.is_simd() || !(2..=16).contains(&warps) || !pays {
+        let pays =
+            sizes.has_tiles() && (sizes.repeatable || sizes.multiplications() >= (128 * sizes.batch * threads) as f64);
+        let is_block = WARPS.contains(&warps) && threads <= target.max_block_threads as usize;
+        if !is_possible(target) || !is_block || !pays {
             return None;
         }
-        let units = target.matrix_units;
-        let factor = sizes.factor.filter(|&factor| units.is_some_and(|units| factor != Factor::F64 || units.doubles));
-        let groups = units.and_then(|units| units.group).filter(|_| matches!(factor, Some(Factor::F16 | Factor::BF16)));
+        let units = target.tensor_cores;
+        let mma_type =
+            sizes.mma_type.filter(|&mma_type| units.is_some_and(|units| mma_type != MmaType::F64 || units.doubles));
+        let warpgroups =
+            units.and_then(|units| units.warpgroup).filter(|_| matches!(mma_type, Some(MmaType::F16 | MmaType::BF16)));
         let candidates = (0..=warps.ilog2()).map(|log| [warps >> log, 1 << log]).map(|warps| {
-            let group = groups.filter(|&group| warps[1] == 1 && warps[0].is_multiple_of(group)).unwrap_or(1);
-            Self::arranged(sizes, factor, group, warps, target)
+            let warpgroup =
+                warpgroups.filter(|&warpgroup| warps[1] == 1 && warps[0].is_multiple_of(warpgroup)).unwrap_or(1);
+            Self::arranged(sizes, mma_type, warpgroup, warps, target)
         });
         let time = |tiling: &Self| tiling.time(target) * if whole_rows && tiling.warps[1] > 1 { 1.8 } else { 1.0 };
         candidates.min_by(|a, b| time(a).total_cmp(&time(b)))
     }
 
-    fn arranged(sizes: Sizes, factor: Option<Factor>, group: usize, warps: [usize; 2], target: &Target) -> Self {
+    fn arranged(sizes: Sizes, mma_type: Option<MmaType>, warpgroup: usize, warps: [usize; 2], target: &Target) -> Self {
         let (threads, bytes) = (warps[0] * warps[1] * target.warp as usize, sizes.dtype.bytes());
-        let registers = (target.processor_registers as usize / threads / 2).min(MAX_SUMS);
-        let sums = if factor.is_none() || factor == Some(Factor::F64) { registers / 2 } else { registers };
+        let registers = (target.processor_registers as usize / threads / 2).min(MAX_ACCUMULATORS);
+        let accumulators = if mma_type.is_none() || mma_type == Some(MmaType::F64) { registers / 2 } else { registers };
         let (whole, least) = ([sizes.rows, sizes.columns], [0, 1].map(|side| FRAGMENT[side] * warps[side]));
         let mut pass =
             [0, 1].map(|side| whole[side].div_ceil(whole[side].div_ceil(MAX_SIDE)).next_multiple_of(least[side]));
-        while pass[0] * pass[1] > sums * threads {
+        while pass[0] * pass[1] > accumulators * threads {
             let side = usize::from(pass[0] == least[0] || pass[1] > pass[0] && pass[1] > least[1]);
             pass[side] = (pass[side] / 2).next_multiple_of(least[side]);
         }
@@ -142,7 +173,7 @@ impl Tiling {
             terms * (pass[0] + pass[1]) * bytes <= MAX_WHOLE.min(target.shared_bytes / 2) && terms <= MAX_SIDE;
         let line =
             if (pass[0] + pass[1]) * CHUNK_BYTES * 2 > target.shared_bytes { CHUNK_BYTES / 2 } else { CHUNK_BYTES };
-        Self { sizes, factor, group, warps, pass, chunk: if is_short { terms } else { terms.min(line / bytes) } }
+        Self { sizes, mma_type, warpgroup, warps, pass, chunk: if is_short { terms } else { terms.min(line / bytes) } }
     }
 
     /// Through the batch, the rows and the columns.
@@ -159,9 +190,17 @@ impl Tiling {
         [0, 1].map(|side| self.pass[side] / (FRAGMENT[side] * self.warps[side]))
     }
 
-    /// Whether one pass is exactly the result, which then stays in the registers of its sums.
+    /// Whether one pass is exactly the result, which then stays in the registers of its accumulators.
     pub fn is_exact(&self) -> bool {
         self.sizes.batch == 1 && self.pass == [self.sizes.rows, self.sizes.columns]
+    }
+
+    /// Whether the left operand can be in the fragments of accumulators.
+    pub fn takes_fragments(&self) -> bool {
+        let Sizes { rows, terms, .. } = self.sizes;
+        let is_whole = self.chunks() == 1 && terms == self.chunk && terms <= MAX_SIDE && self.is_exact();
+        let fits = rows * terms <= MAX_ACCUMULATORS * FRAGMENT[0] * 2 * self.warps[0];
+        is_whole && fits && self.warps[1] == 1 && self.mma_type.is_some_and(|mma_type| mma_type != MmaType::F64)
     }
 
     /// The bytes of a chunk's tiles.
@@ -173,31 +212,29 @@ impl Tiling {
     pub fn time(&self, target: &Target) -> f64 {
         let ([rows, columns], bytes) = (self.pass.map(|side| side as f64), self.sizes.dtype.bytes() as f64);
         let [down, across] = self.warps.map(|warps| warps as f64);
-        let units = target.matrix_units.map_or(0.0, |units| units.rate);
-        let (rate, read) = match self.factor {
-            _ if self.group > 1 => (GROUP_GAIN * units, rows + columns * rows / (FRAGMENT[0] * self.group) as f64),
-            Some(Factor::F64) => (units / 8.0, across * rows + down * columns),
+        let units = target.tensor_cores.map_or(0.0, |units| units.rate);
+        let (rate, read) = match self.mma_type {
+            _ if self.warpgroup > 1 => {
+                (WARPGROUP_GAIN * units, rows + columns * rows / (FRAGMENT[0] * self.warpgroup) as f64)
+            }
+            Some(MmaType::F64) => (units / 8.0, across * rows + down * columns),
             Some(_) => (2.0 * units / bytes, across * rows + down * columns),
             None => (3.2 * target.costs.lane_rate / bytes.max(4.0), 2.0 * (across * rows + down * columns)),
         };
         let staged = (rows + columns) * bytes;
-        let term = crate::plan::cost::blend([
-            rows * columns / rate,
-            (read * bytes + staged) / SHARED_RATE,
-            staged / FEED_RATE,
-        ]);
+        let term = blend([rows * columns / rate, (read * bytes + staged) / SHARED_RATE, staged / FEED_RATE]);
         term * (self.passes().iter().product::<usize>() * self.chunks() * self.chunk) as f64
     }
 
     /// About how many instructions it stands for in the code.
     pub fn code(&self) -> f64 {
         let ([down, across], steps) = (self.fragments(), self.chunk * self.sizes.dtype.bytes() / 32);
-        let multiplying = match self.factor {
-            _ if self.group > 1 => 8 * down * steps,
+        let multiplying = match self.mma_type {
+            _ if self.warpgroup > 1 => 8 * down * steps,
             Some(_) => (down * across + 2 * down + across) * steps,
             None => 16 * down * across,
         };
-        let units = self.bytes() / 16 / (self.warps[0] * self.warps[1] * 32);
+        let units = self.bytes() / 16 / (self.warps[0] * self.warps[1] * FRAGMENT_LANES);
         (multiplying + 8 * units + 100) as f64
     }
 }

@@ -72,13 +72,19 @@ impl Dump {
         fs::write(&path, text.to_string()).map_err(|error| failure(&path, &error))
     }
 
-    /// It replaces any earlier plan of the program.
-    pub fn write_schedule(&self, schedule: &Schedule) -> Result<()> {
+    /// Writes the texts of a [`frit_codegen::Trace`], and removes the kernels of any earlier plan of the program.
+    pub fn replace_plan(&self, texts: &[(String, String)]) -> Result<()> {
         let Some(folder) = &self.0 else { return Ok(()) };
         let files = fs::read_dir(folder).map_err(|error| failure(folder, &error))?.flatten().map(|entry| entry.path());
-        for stale in files.filter(|path| path.extension().is_some_and(|ending| ending == "kernel")) {
+        let is_kernel = |path: &PathBuf| path.extension().is_some_and(|ending| ending == "kernel" || ending == "draft");
+        let is_fault = |path: &PathBuf| path.file_prefix().is_some_and(|prefix| prefix == "fault");
+        for stale in files.filter(|path| is_kernel(path) && !is_fault(path)) {
             fs::remove_file(&stale).map_err(|error| failure(&stale, &error))?;
         }
+        texts.iter().try_for_each(|(file, text)| self.write(file, text))
+    }
+
+    pub fn write_schedule(&self, schedule: &Schedule) -> Result<()> {
         self.write("schedule.txt", schedule)?;
         schedule.kernels.iter().try_for_each(|(id, kernel)| self.write(&kernel_file(id, kernel, "kernel"), kernel))
     }

@@ -87,7 +87,7 @@ impl Compiled {
 
     /// The same count as [`Explanation::launches`], without asking the device about each kernel.
     pub fn launches(&self) -> Option<u64> {
-        launches::count(self.executable.schedule(), &self.settings.codegen.donated)
+        launches::count(self.executable.schedule(), &self.build.settings.codegen.donated)
     }
 
     /// The optimised program, then its schedule.

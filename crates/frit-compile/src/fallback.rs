@@ -6,37 +6,52 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 
 use cranelift_entity::EntityRef;
-use frit_codegen::Options;
+use frit_codegen::{Culprit, Options, Records, Trace};
 use frit_ir::Program;
 use frit_kernel::{Kernel, KernelId, Schedule, Step, Stmt, walk};
-use frit_runtime::Executable;
+use frit_runtime::{Executable, Loading};
 use frit_types::{Error, Result};
 
 use crate::dump::Dump;
 use crate::pipeline::Job;
 
 /// A kernel spills *badly* from this many bytes for each thread, which no longer stay in a processor's cache. A loop is
-/// allowed more, since cutting it costs a launch on every trip.
+/// allowed more, since cutting it costs a launch on every iteration.
 const BAD_SPILL: usize = 4 << 10;
 const BAD_SPILL_IN_LOOP: usize = 16 << 10;
 
 /// Each round cuts only the kernels that did not fit, and ends when they all do, or when each of them is one op.
 pub fn fit(job: &Job, program: &Program) -> Result<(Schedule, Executable)> {
     let mut options = job.settings.codegen.clone();
+    // Verifying after every kernel pass is slow, so otherwise only a fault in a finished kernel starts it.
+    let mut verifies = job.settings.strict || job.dump.is_wanted();
+    // Later rounds must not assemble again the kernels that they leave alone. A CPU's always fit.
+    let cache = if job.pool.device().is_host() { job.settings.cache() } else { job.settings.cache().or_in_memory() };
     loop {
-        let schedule = match plan(job, program, &options) {
-            Err(fault @ Error::Bug(_)) => {
+        let schedule = match plan(job, program, &options, verifies) {
+            Ok(schedule) => schedule,
+            Err((None, Error::Bug(_))) if !verifies => {
+                verifies = true;
+                continue;
+            }
+            Err((Some(Culprit { pass, is_optional: true }), fault)) => {
+                excuse(job, fault, pass, Some("without that pass"))?;
+                options.skipped.push(pass);
+                continue;
+            }
+            Err((_, fault @ Error::Bug(_))) => {
                 excuse(job, fault, "schedule", (!options.unfused).then_some("with one kernel for each op"))?;
                 options.unfused = true;
                 continue;
             }
-            outcome => outcome?,
+            Err((_, error)) => return Err(error),
         };
         let spills = |executable: Executable| {
             let spilled = schedule.kernels.keys().map(|id| executable.spilled_bytes(id));
             Ok((job.clock.time("load", || spilled.collect::<Result<Vec<_>>>())?, executable))
         };
-        let (spills, executable) = match job.load(&schedule, job.loading(&schedule)).and_then(spills) {
+        let loading = Loading { cache: cache.clone(), ..job.loading(&schedule) };
+        let (spills, executable) = match job.load(&schedule, &loading).and_then(spills) {
             Err(Error::Oversized(kernel, why)) if cut(&schedule, KernelId::new(kernel), &why, &mut options) => continue,
             Err(Error::Oversized(_, why)) => return Err(Error::Device(why)),
             outcome => outcome?,
@@ -45,6 +60,8 @@ pub fn fit(job: &Job, program: &Program) -> Result<(Schedule, Executable)> {
         for ((id, kernel), spilled) in schedule.kernels.iter().zip(spills) {
             if spilled >= BAD_SPILL && (spilled >= BAD_SPILL_IN_LOOP || !has_loop(kernel)) {
                 is_cut |= cut(&schedule, id, &format!("{id} spills {spilled} bytes for each thread"), &mut options);
+            } else if !job.settings.budgets.allow(kernel) {
+                is_cut |= cut(&schedule, id, &format!("{id} is over its budget of values"), &mut options);
             }
         }
         if !is_cut {
@@ -59,18 +76,29 @@ fn has_loop(kernel: &Kernel) -> bool {
     found
 }
 
-fn plan(job: &Job, program: &Program, options: &Options) -> Result<Schedule> {
-    let (target, culprit) = (job.pool.device().target(), format_args!("lowering broke {}", program.name));
+/// Fails with the kernel pass that is to blame, if that is known.
+fn plan(job: &Job, program: &Program, options: &Options, verifies: bool) -> Result<Schedule, (Option<Culprit>, Error)> {
+    let target = &job.settings.budgets.shrink(job.pool.device().target());
+    let lowering = format_args!("lowering broke {}", program.name);
+    let trace =
+        Trace { keeps_text: job.dump.is_wanted(), verifies, broken: job.settings.broken.clone(), ..Trace::default() };
     let schedule = job.clock.time("schedule", || {
-        guarded(culprit, || match job.settings.broken.as_deref() {
+        guarded(lowering, || match job.settings.broken.as_deref() {
             Some("schedule") if !options.unfused => Err(Error::Bug("a test asked it to".into())),
-            _ => frit_codegen::schedule(program, target, options),
+            _ => frit_codegen::schedule(program, target, options, &trace),
         })
-    })?;
-    job.dump.write_schedule(&schedule)?;
-    let verify = |kernel| frit_kernel::verify(kernel, target).map_err(|error| Error::Bug(error.finding()));
-    job.clock.time("verify", || guarded(culprit, || schedule.kernels.values().try_for_each(verify)))?;
-    Ok(schedule)
+    });
+    let Records { texts, times, culprit } = trace.take_records();
+    times.iter().for_each(|(step, time)| tracing::debug!("within schedule, {step} took {time:.2?}"));
+    let finish = || {
+        job.dump.replace_plan(&texts)?;
+        let schedule = schedule?;
+        job.dump.write_schedule(&schedule)?;
+        let verify = |kernel| frit_kernel::verify(kernel, target).map_err(|error| Error::Bug(error.finding()));
+        job.clock.time("verify", || guarded(lowering, || schedule.kernels.values().try_for_each(verify)))?;
+        Ok(schedule)
+    };
+    finish().map_err(|error| (culprit, error))
 }
 
 /// Halves the number of stages that may share a kernel with any of this one's. Returns whether that changes anything.

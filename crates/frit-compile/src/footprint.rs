@@ -32,7 +32,7 @@ impl Compiled {
         let size = |slot: &Slot| schedule.slots[*slot].ty.bytes();
         let mut rehearsal = Rehearsal { schedule, slots: SecondaryMap::new(), buffers: vec![], live: 0, peak: 0 };
         for (&slot, &donated) in
-            schedule.params.iter().zip(self.settings.codegen.donated.iter().chain(std::iter::repeat(&false)))
+            schedule.params.iter().zip(self.build.settings.codegen.donated.iter().chain(std::iter::repeat(&false)))
         {
             rehearsal.fill(slot, Buffer { bytes: size(&slot), holders: usize::from(!donated) });
         }
@@ -104,8 +104,8 @@ impl Rehearsal<'_> {
                 }
                 Step::Unshare(_) | Step::Launch(_) | Step::Call { .. } => {}
                 Step::Callback { results, .. } => results.iter().for_each(|&slot| self.allocate(slot)),
-                // The first trip may still share its carries with the caller. Later ones are like the second.
-                Step::Repeat { trips, body } => (0..*trips.min(&2)).for_each(|_| self.steps(body)),
+                // The first iteration may still share its carries with the caller. Later ones are like the second.
+                Step::Repeat { iterations, body } => (0..*iterations.min(&2)).for_each(|_| self.steps(body)),
                 Step::While { head, body, .. } => [head, body, head, body, head].iter().for_each(|it| self.steps(it)),
                 Step::Case { branches, .. } => self.choose(branches),
             }

@@ -47,25 +47,25 @@ impl Sharing {
                 return Some(shared.into());
             }
             Step::Launch(_) | Step::Call { .. } => return Some(1),
-            Step::Repeat { trips, body } => return self.repeat(*trips, body),
+            Step::Repeat { iterations, body } => return self.repeat(*iterations, body),
             Step::While { .. } => return None,
             Step::Case { branches, .. } => return self.case(branches),
         }
         Some(0)
     }
 
-    /// Follows trips until one leaves the sharing as it found it; all the rest cost the same.
-    fn repeat(&mut self, trips: u64, body: &[Step]) -> Option<u64> {
-        const EXACT_TRIPS: u64 = 2;
+    /// Follows iterations until one leaves the sharing as it found it; all the rest cost the same.
+    fn repeat(&mut self, iterations: u64, body: &[Step]) -> Option<u64> {
+        const EXACT_ITERATIONS: u64 = 2;
         let mut total = 0u64;
         self.join(Self::default());
-        for trip in 0..trips {
+        for iteration in 0..iterations {
             let before = self.clone();
             let cost = self.steps(body)?;
-            // Carries that rotate never settle by themselves, so later trips also keep what earlier ones allowed.
-            self.join(if trip < EXACT_TRIPS { Self::default() } else { before.clone() });
+            // Carries that rotate never settle by themselves, so later iterations also keep what earlier ones allowed.
+            self.join(if iteration < EXACT_ITERATIONS { Self::default() } else { before.clone() });
             if *self == before {
-                return Some(total.saturating_add(cost.saturating_mul(trips - trip)));
+                return Some(total.saturating_add(cost.saturating_mul(iterations - iteration)));
             }
             total = total.saturating_add(cost);
         }
@@ -158,17 +158,17 @@ mod tests {
     }
 
     #[test]
-    fn a_carry_is_copied_on_the_first_trip_only() {
+    fn a_carry_is_copied_on_the_first_iteration_only() {
         let [param, a, _] = slots();
         let body = vec![Step::Unshare(a), launch()];
-        check(vec![assign(&[a], &[param]), Step::Repeat { trips: 1 << 40, body }], Some((1 << 40) + 1));
+        check(vec![assign(&[a], &[param]), Step::Repeat { iterations: 1 << 40, body }], Some((1 << 40) + 1));
     }
 
     #[test]
     fn rotating_carries_settle() {
         let [param, a, _] = slots();
         let body = vec![launch(), assign(&[a, param], &[param, a])];
-        check(vec![Step::Allocate(a), Step::Repeat { trips: 1 << 40, body }], Some(1 << 40));
+        check(vec![Step::Allocate(a), Step::Repeat { iterations: 1 << 40, body }], Some(1 << 40));
     }
 
     #[test]

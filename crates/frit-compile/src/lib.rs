@@ -1,5 +1,6 @@
 //! The pipeline from array IR to a loaded executable, with its settings, dumps and reports.
 
+mod budgets;
 mod clock;
 mod dump;
 mod dumped;
@@ -9,15 +10,16 @@ mod fallback;
 mod footprint;
 mod launches;
 mod libraries;
-mod memory;
 mod optimise;
 mod pipeline;
+mod schedule_cache;
 mod settings;
 mod work;
 
+pub use budgets::Budgets;
 pub use dumped::{dumped_programs, read_dumped};
 pub use explain::{Explanation, KernelSummary};
 pub use footprint::Footprint;
-pub use pipeline::{Compiled, compile};
+pub use pipeline::{Build, Compiled, compile};
 pub use settings::{AssemblerChoice, DeviceChoice, LibraryChoice, Settings};
 pub use work::Work;

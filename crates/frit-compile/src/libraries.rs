@@ -1,4 +1,4 @@
-//! Which routines and products go to libraries.
+//! Which routines and matmuls go to libraries.
 
 use std::cell::RefCell;
 use std::sync::{Mutex, PoisonError};
@@ -83,10 +83,10 @@ fn pays(offer: &Offer, problem: &Problem, in_loop: bool, target: &Target) -> boo
             return sized.order() >= least;
         }
         (_, Problem::Routine(_)) => return false,
-        (_, Problem::Product(product)) => product.sizes,
+        (_, Problem::Matmul(matmul)) => matmul.sizes,
         (_, Problem::Convolution(convolution)) => convolution.sizes(),
     };
-    let Offer::Products { least_side, least_multiplications, .. } = *offer else { return false };
+    let Offer::Matmuls { least_side, least_multiplications, .. } = *offer else { return false };
     sizes.shortest_side() >= least_side && sizes.multiplications() >= least_multiplications[usize::from(in_loop)]
 }
 

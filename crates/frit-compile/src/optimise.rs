@@ -27,9 +27,14 @@ fn attempt(job: &Job, skipped: &[&str]) -> Result<Program, (Option<&'static Pass
     let target = job.pool.device().target();
     let context = Context {
         choose_library: &|problem, in_loop| job.libraries.choose(problem, in_loop),
-        least_scores: target.least_streamed_scores,
+        least_scores: job.settings.budgets.shrink(target).least_flash_scores,
+        is_simd: target.is_simd(),
         sorting_threads: target.max_block_threads.min(256) as usize,
         is_deterministic: job.settings.codegen.deterministic,
+        branch_bytes: ((target.costs.round_trip + 2.0 * target.costs.launch) * target.costs.bandwidth) as usize,
+        latency: target.costs.instruction,
+        // A CPU's number of threads is nominal, and a loop may get only one.
+        throughput: target.costs.lane_rate * if target.is_simd() { 1.0 } else { target.processors.into() },
     };
     let mut program = job.input.clone();
     for (number, pass) in (1..).zip(PASSES).filter(|(_, pass)| !skipped.contains(&pass.name)) {

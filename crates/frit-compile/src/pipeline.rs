@@ -6,41 +6,59 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use frit_ir::{OpKind, Program};
-use frit_kernel::{Schedule, Step};
+use frit_kernel::{Schedule, Step, Target};
 use frit_runtime::{Executable, Loading, Pool};
 use frit_types::{Error, Result};
 
 use crate::clock::Clock;
 use crate::dump::Dump;
 use crate::libraries::Choices;
-use crate::memory::Memory;
+use crate::schedule_cache::ScheduleCache;
 use crate::{Settings, edits, fallback, optimise};
 
-/// Passes recurse through nested regions and long chains of ops, and the caller's stack may be small. Only the part
-/// that is used takes memory.
-const STACK_BYTES: usize = 256 << 20;
 /// A compilation says what it is doing after this long, and again whenever its time has doubled.
 const SILENCE: Duration = Duration::from_secs(15);
 
-pub struct Compiled {
-    pub executable: Executable,
+/// What compiling makes of a program. It holds nothing of a device, and can be loaded on any that has its target.
+pub struct Build {
     /// As it was given, but for the ids of its callbacks.
     pub input: Program,
-    /// The time that each stage took, in order. All the checks between stages are summed under `verify`.
-    pub timings: Vec<(&'static str, Duration)>,
     pub(crate) settings: Settings,
+    target: Target,
+    schedule: Arc<Schedule>,
+    loading: Loading,
     /// The cache does not keep it.
     optimised: OnceLock<Result<Program>>,
+}
+
+impl Build {
+    pub fn load(self: &Arc<Self>, pool: &Pool) -> Result<Compiled> {
+        let (device, start) = (pool.device(), Instant::now());
+        if *device.target() != self.target {
+            let (name, kind) = (&self.input.name, device.kind());
+            return Err(Error::Invalid(format!("{name} was compiled for another kind of device than the {kind}")));
+        }
+        let executable = Executable::load(pool, self.schedule.clone(), &self.loading)?;
+        Ok(Compiled { build: self.clone(), executable, timings: vec![("load", start.elapsed())] })
+    }
+}
+
+/// A build on one device.
+pub struct Compiled {
+    pub build: Arc<Build>,
+    pub executable: Executable,
+    /// The time that each stage took, in order. All the checks between stages are summed under `verify`.
+    pub timings: Vec<(&'static str, Duration)>,
 }
 
 impl Compiled {
     /// The program as the last pass left it.
     pub fn optimised(&self) -> Result<&Program> {
+        let Build { input, settings, optimised, .. } = &*self.build;
         let repeat = |clock: &Clock| {
-            let job = Job::new(&self.input, self.executable.pool(), &self.settings, clock, Dump::default());
-            optimise::optimise(&job)
+            optimise::optimise(&Job::new(input, self.executable.pool(), settings, clock, Dump::default()))
         };
-        self.optimised.get_or_init(|| watched(&self.input.name, &self.settings, repeat)).as_ref().map_err(Error::clone)
+        optimised.get_or_init(|| watched(&input.name, settings, repeat)).as_ref().map_err(Error::clone)
     }
 }
 
@@ -58,20 +76,30 @@ pub(crate) struct Job<'a> {
     callbacks: Vec<u64>,
 }
 
-/// Compiles a program for the pool's device, and loads it there.
+struct Outcome {
+    executable: Executable,
+    loading: Loading,
+    /// `None` if the schedule came from the cache.
+    optimised: Option<Program>,
+}
+
+/// Compiles a program for the pool's device, and loads it there. Only loading shows which libraries the device has and
+/// which kernels its assembler spills, so that first load is a part of compiling.
 pub fn compile(mut input: Program, pool: &Pool, settings: &Settings) -> Result<Compiled> {
     assert!(!settings.panic, "a test asked the compiler to panic");
     watched(&input.name.clone(), settings, |clock| {
         let callbacks = number_callbacks(&mut input);
         let dump = Dump::create(settings.dump.as_deref(), &input)?;
         let job = Job { callbacks, ..Job::new(&input, pool, settings, clock, dump) };
-        let (executable, optimised) = job.run()?;
+        let Outcome { executable, loading, optimised } = job.run()?;
         let (timings, kernels) = (clock.totals(), executable.schedule().kernels.len());
-        let (target, total) = (&pool.device().target().name, timings.iter().map(|(_, time)| time).sum::<Duration>());
-        tracing::info!("compiled {} for {target} to {kernels} kernels in {total:.2?}", input.name);
+        let (target, total) = (pool.device().target().clone(), timings.iter().map(|(_, time)| time).sum::<Duration>());
+        tracing::info!("compiled {} for {} to {kernels} kernels in {total:.2?}", input.name, target.name);
         timings.iter().for_each(|(stage, time)| tracing::debug!("{stage} took {time:.2?}"));
         let optimised = optimised.map_or_else(OnceLock::new, |program| Ok(program).into());
-        Ok(Compiled { executable, input, timings, settings: settings.clone(), optimised })
+        let (settings, schedule) = (settings.clone(), executable.schedule().clone());
+        let build = Arc::new(Build { input, settings, target, schedule, loading, optimised });
+        Ok(Compiled { build, executable, timings })
     })
 }
 
@@ -79,10 +107,12 @@ pub fn compile(mut input: Program, pool: &Pool, settings: &Settings) -> Result<C
 fn watched<T: Send>(name: &str, settings: &Settings, work: impl FnOnce(&Clock) -> Result<T> + Send) -> Result<T> {
     let (clock, start, (alive, ended)) = (Clock::default(), Instant::now(), mpsc::channel::<()>());
     thread::scope(|scope| {
-        let worker =
-            thread::Builder::new().name("frit-compiler".into()).stack_size(STACK_BYTES).spawn_scoped(scope, || {
+        let worker = thread::Builder::new()
+            .name("frit-compiler".into())
+            .stack_size(frit_workers::STACK_BYTES)
+            .spawn_scoped(scope, || {
                 let _alive = alive;
-                work(&clock)
+                frit_runtime::with_default_floats(|| work(&clock))
             });
         let worker =
             worker.map_err(|error| Error::OutOfMemory(format!("cannot start a thread to compile {name}: {error}")))?;
@@ -128,11 +158,11 @@ impl<'a> Job<'a> {
         Self { input, pool, settings, clock, dump, libraries, has_faulted: OnceLock::new(), callbacks: Vec::new() }
     }
 
-    fn run(self) -> Result<(Executable, Option<Program>)> {
-        let memory = self.clock.time("cache", || Memory::of(&self));
-        let recalled = self.clock.time("cache", || memory.recall());
+    fn run(self) -> Result<Outcome> {
+        let cache = self.clock.time("cache", || ScheduleCache::of(&self));
+        let recalled = self.clock.time("cache", || cache.recall());
         let (schedule, mut executable, optimised) =
-            match recalled.map(|schedule| (self.load(&schedule, self.loading(&schedule)), schedule)) {
+            match recalled.map(|schedule| (self.load(&schedule, &self.loading(&schedule)), schedule)) {
                 // A plan that suited one assembler may not suit the next.
                 Some((executable, schedule)) if !matches!(executable, Err(Error::Oversized(..))) => {
                     (schedule, executable?, None)
@@ -140,18 +170,19 @@ impl<'a> Job<'a> {
                 _ => {
                     let optimised = optimise::optimise(&self)?;
                     let (schedule, executable) = fallback::fit(&self, &optimised)?;
-                    self.clock.time("cache", || memory.keep(&schedule));
+                    self.clock.time("cache", || cache.keep(&schedule));
                     (schedule, executable, Some(optimised))
                 }
             };
+        let mut loading = self.loading(&schedule);
         if let Some(folder) = &self.settings.ptx_override {
-            let copies = edits::find(folder, self.input, &schedule, self.pool.device())?;
-            if copies.iter().any(Option::is_some) {
-                executable = self.load(&schedule, Loading { copies, ..self.loading(&schedule) })?;
+            loading.copies = edits::find(folder, self.input, &schedule, self.pool.device())?;
+            if loading.copies.iter().any(Option::is_some) {
+                executable = self.load(&schedule, &loading)?;
             }
         }
         self.dump.write_code(&executable)?;
-        Ok((executable, optimised))
+        Ok(Outcome { executable, loading, optimised })
     }
 
     pub fn loading(&self, schedule: &Schedule) -> Loading {
@@ -160,11 +191,11 @@ impl<'a> Job<'a> {
         Loading { cache: self.settings.cache(), lines, copies: Vec::new() }
     }
 
-    pub fn load(&self, schedule: &Schedule, loading: Loading) -> Result<Executable> {
+    pub fn load(&self, schedule: &Schedule, loading: &Loading) -> Result<Executable> {
         self.clock.time("load", || {
             let mut schedule = Schedule { locations: Arc::clone(&self.input.locations), ..schedule.clone() };
             name_callbacks(&mut schedule.steps, &self.callbacks);
-            Executable::load(self.pool, schedule, &loading)
+            Executable::load(self.pool, schedule.into(), loading)
         })
     }
 }

@@ -8,6 +8,8 @@ use frit_cache::Cache;
 use frit_types::{Error, Result, named_enum};
 use tracing::level_filters::LevelFilter;
 
+use crate::Budgets;
+
 named_enum! {
     pub enum DeviceChoice { Auto = "auto", Gpu = "gpu", Cpu = "cpu", Sim = "sim" }
 }
@@ -35,6 +37,7 @@ const PROGRAM: &[&str] = &[
     "strict",
     "_unfused",
     "_group",
+    "_budgets",
     "_panic",
     "_break",
 ];
@@ -56,6 +59,7 @@ pub struct Settings {
     pub libraries: LibraryChoice,
     pub strict: bool,
     pub codegen: frit_codegen::Options,
+    pub budgets: Budgets,
     /// Makes compilation panic, for tests of the boundaries that must stop panics.
     pub panic: bool,
     /// The pass, or `schedule`, that is to go wrong, for tests of the fallbacks.
@@ -80,6 +84,7 @@ impl Default for Settings {
             libraries: LibraryChoice::Auto,
             strict: false,
             codegen: frit_codegen::Options::default(),
+            budgets: Budgets::default(),
             panic: false,
             broken: None,
             patience: None,
@@ -149,6 +154,7 @@ impl Settings {
                 let group = value.parse().ok().filter(|group: &u32| group.is_power_of_two());
                 self.codegen.group = Some(group.ok_or("the powers of two")?);
             }
+            "_budgets" => self.budgets = Budgets::parse(value)?,
             "_panic" => self.panic = flag(value)?,
             _ => unreachable!("{name} is listed as a setting, but not parsed"),
         }

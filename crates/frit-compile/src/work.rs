@@ -1,6 +1,6 @@
 //! Counts the arithmetic and the memory traffic of one call.
 //!
-//! A counted loop contributes all its trips, any other loop one trip, and a choice its dearest branch.
+//! A counted loop contributes all its iterations, any other loop one iteration, and a choice its dearest branch.
 
 use std::iter::Sum;
 use std::ops::{Add, Mul};
@@ -100,7 +100,7 @@ impl<'p> Arithmetic<'p> {
         let inside = || regions().sum::<Work>();
         match &op.kind {
             OpKind::Unary(Sqrt | Rsqrt | Cbrt | Exp | Exp2 | FlushedExp2 | Expm1 | Log | Log2 | Log1p)
-            | OpKind::Unary(Sin | Cos | Tan | Tanh | Erf)
+            | OpKind::Unary(Sin | Cos | Tan | Tanh | Erf | Erfc | Logistic | Lgamma | Digamma)
             | OpKind::Binary(BinaryOp::Power | BinaryOp::Atan2) => TRANSCENDENTAL * results,
             OpKind::Fma => FLOP * 2 * results,
             kind if kind.is_elementwise() => FLOP * results,
@@ -114,7 +114,7 @@ impl<'p> Arithmetic<'p> {
             OpKind::Call(call) => FLOP * call.problem.operations(),
             OpKind::While => {
                 let counter = frit_ir::counter(op, |value| self.scalars.get(&value).copied());
-                inside() * counter.map_or(1, |counter| counter.trips as usize)
+                inside() * counter.map_or(1, |counter| counter.iterations as usize)
             }
             OpKind::Grid { programs, .. } => inside() * *programs,
             OpKind::Case => Work::dearest(regions()),
@@ -136,7 +136,7 @@ fn traffic(schedule: &Schedule, steps: &[Step]) -> Work {
         Step::Call { args, results, .. } | Step::Callback { args, results, .. } => {
             BYTE * args.iter().chain(results).map(size).sum()
         }
-        Step::Repeat { trips, body } => traffic(schedule, body) * *trips as usize,
+        Step::Repeat { iterations, body } => traffic(schedule, body) * *iterations as usize,
         Step::While { head, body, .. } => traffic(schedule, head) + traffic(schedule, body),
         Step::Case { branches, .. } => Work::dearest(branches.iter().map(|branch| traffic(schedule, branch))),
         Step::Allocate(_) | Step::Release(_) | Step::Assign { .. } | Step::Unshare(_) => NONE,

@@ -4,8 +4,7 @@
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::{ptr, thread};
 
 use cranelift_entity::EntityRef;
@@ -97,21 +96,11 @@ impl CpuDevice {
         // The largest go first, so that none of them is left to run alone at the end.
         let mut order: Vec<usize> = (0..kernels.len()).collect();
         order.sort_by_key(|&index| Reverse(kernels[index].kernel.regs.len()));
-        let (next, results) = (AtomicUsize::new(0), vec![OnceLock::new(); kernels.len()]);
-        let work = || {
-            while let Some(&index) = order.get(next.fetch_add(1, Relaxed)) {
-                results[index].get_or_init(|| self.machine_code(&kernels[index], cache));
-            }
-        };
         let regs: usize = kernels.iter().map(|loaded| loaded.kernel.regs.len()).sum();
-        thread::scope(|scope| {
-            for _ in 1..kernels.len().min(self.threads).min(regs / REGS_PER_COMPILER) {
-                // A thread that cannot be started leaves its kernels to the others.
-                let _ = thread::Builder::new().spawn_scoped(scope, work);
-            }
-            work();
-        });
-        results.into_iter().map(|result| result.into_inner().expect("every kernel was taken")).collect()
+        let compile = |index: usize| (index, self.machine_code(&kernels[index], cache));
+        let mut results = frit_workers::map(order, self.threads.min(regs / REGS_PER_COMPILER), compile);
+        results.sort_unstable_by_key(|(index, _)| *index);
+        results.into_iter().map(|(_, code)| code).collect()
     }
 }
 
@@ -137,7 +126,7 @@ impl Device for CpuDevice {
     }
 
     fn free(&self, ptr: DevicePtr, bytes: usize) {
-        // SAFETY: The trait's callers give back only whole, live allocations.
+        // SAFETY: The trait's callers give back only live allocations, or whole pages of them.
         unsafe { self.heap.free(ptr, bytes) }
     }
 

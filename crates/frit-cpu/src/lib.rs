@@ -10,6 +10,7 @@
 mod analysis;
 mod avx;
 mod call;
+mod cgroup;
 mod code;
 mod device;
 mod emit;

@@ -10,7 +10,7 @@ use frit_types::{Direction, Result};
 const BARRIERS: i64 = 10_000;
 const TRANSFER_BYTES: usize = 256 << 20;
 
-fn barriers(target: &Target, team: Team, trips: i64, blocks: u32, block_threads: u32) -> Kernel {
+fn barriers(target: &Target, team: Team, iterations: i64, blocks: u32, block_threads: u32) -> Kernel {
     let mut b = Builder::new(target);
     let zero = b.int(Ty::I32, 0);
     let done = b.var(zero);
@@ -18,7 +18,7 @@ fn barriers(target: &Target, team: Team, trips: i64, blocks: u32, block_threads:
         let before = b.get(done);
         let after = b.binary_imm(Binary::Add, before, 1);
         b.set(done, after);
-        b.compare_imm(Direction::Lt, before, trips)
+        b.compare_imm(Direction::Lt, before, iterations)
     };
     b.repeat(head, |b| b.push(Stmt::Barrier(team)));
     Kernel { name: "barriers".into(), params: 4, blocks, block_threads, ..b.finish() }
@@ -50,9 +50,9 @@ fn main() -> Result<()> {
         let [load, _] = time(device, 1, || device.load(&kernels, &Default::default()).map(drop))?;
         let module = device.load(&kernels, &Default::default())?;
         let [host, total] = time(device, 500, || module.launch(first, &args))?;
-        let [trip, _] =
+        let [iteration, _] =
             time(device, 500, || module.launch(first, &args).and_then(|()| device.download(buffer, &mut [0])))?;
-        println!("{name}: {host:.2} us on the host, {total:.2} us in all, {trip:.2} us with a flag read back");
+        println!("{name}: {host:.2} us on the host, {total:.2} us in all, {iteration:.2} us with a flag read back");
         println!("  printed, assembled and loaded in {:.1} ms", load / 1e3);
     }
     for (team, blocks) in [(Team::Block, 1), (Team::Grid, 8), (Team::Grid, target.processors)] {

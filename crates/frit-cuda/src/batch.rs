@@ -1,8 +1,8 @@
 //! Gathers launches and copies into batches, which [`Graphs`] submits.
 //!
 //! A launch costs the host microseconds, and recording one a few dozen nanoseconds. So commands are only recorded until
-//! something needs them in the stream, or the batch is full. In a counted loop a batch ends with a trip, so that the
-//! next one has the same shape.
+//! something needs them in the stream, or the batch is full. In a counted loop a batch ends with an iteration, so that
+//! the next one has the same shape.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -14,12 +14,13 @@ use frit_types::{Error, Result};
 
 use crate::command::{Action, Batch};
 use crate::graph::Graphs;
-use crate::queue::{Event, Queue, lock};
+use crate::lock;
+use crate::queue::{Event, Queue};
 
 /// The card may be idle while a batch is recorded.
 const MAX_COMMANDS: usize = 128;
 
-/// A *lap* is the trips of a loop that first reach this many commands, or this much estimated time.
+/// A *lap* is the iterations of a loop that first reach this many commands, or this much estimated time.
 const LAP_COMMANDS: usize = 64;
 const LAP_TIME: Duration = Duration::from_millis(5);
 /// The host stays at most this far ahead of the card. Short kernels do not poll, so an interrupt waits for all of them.
@@ -103,7 +104,7 @@ impl Batcher {
         state.report()
     }
 
-    pub fn end_trip(&self) -> Result<()> {
+    pub fn end_iteration(&self) -> Result<()> {
         let mut state = lock(&self.state);
         if state.lap_commands < LAP_COMMANDS && state.lap_time < LAP_TIME {
             return Ok(());

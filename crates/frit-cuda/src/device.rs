@@ -9,7 +9,7 @@ use frit_kernel::{Kernel, KernelId, Target};
 use frit_runtime::{Callable, Device, DevicePtr, Fence, Loading, Module, Streams};
 use frit_types::{Call, Result};
 
-use crate::assembler::{Assembler, AssemblerChoice, AssemblerSettings};
+use crate::assembler::Assembler;
 use crate::batch::Batcher;
 use crate::card::Card;
 use crate::command::Action;
@@ -17,7 +17,8 @@ use crate::control::ControlBlock;
 use crate::driver::{Driver, Handle};
 use crate::module::CudaModule;
 use crate::printed::Printed;
-use crate::queue::{Lull, Queue};
+use crate::queue::Queue;
+use crate::settings::{AssemblerChoice, AssemblerSettings};
 use crate::stacks::Stacks;
 use crate::transfer::Rings;
 use crate::vendor::Vendor;
@@ -49,7 +50,7 @@ impl CudaDevice {
         let device = Self {
             kind: card.kind.clone(),
             target: card.target.clone(),
-            assembler: Assembler::new(settings.clone(), Some(release)),
+            assembler: Assembler::new(settings.clone(), Some(release), &card.target),
             uploads: Arc::new(Rings::new(&queue)?),
             downloads: Rings::new(&queue)?,
             vendor: Vendor::new(&batcher, &settings.wheels, release),
@@ -67,7 +68,7 @@ impl CudaDevice {
     pub fn posing_as(mut self, sm: u32) -> Self {
         self.target.name = Target::nvidia(sm).name;
         let settings = AssemblerSettings { choice: AssemblerChoice::Driver, ..AssemblerSettings::default() };
-        self.assembler = Assembler::new(settings, None);
+        self.assembler = Assembler::new(settings, None, &self.target);
         self
     }
 
@@ -97,9 +98,9 @@ impl Streams for CudaDevice {
         self.batcher.forget(|action| matches!(action, Action::Copy { .. }));
     }
 
-    fn all_work(&self) -> Result<Box<dyn Fence>> {
+    fn wait_for_all(&self) -> Result<()> {
         self.batcher.flush()?;
-        Ok(Box::new(Lull(self.queue.clone())))
+        self.queue.drain_context()
     }
 }
 
@@ -205,7 +206,7 @@ impl Device for CudaDevice {
         self.batcher.between_batches(|| self.control.reset(&self.queue))
     }
 
-    fn end_trip(&self) -> Result<()> {
-        self.batcher.end_trip()
+    fn end_iteration(&self) -> Result<()> {
+        self.batcher.end_iteration()
     }
 }

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use frit_types::{Error, Result};
 use libloading::Library;
 
-use crate::ptxas::Release;
+use crate::release::Release;
 
 /// A context, stream, event, module, function, graph or node.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -44,7 +44,7 @@ impl Default for Handle {
 pub struct Status(c_int);
 
 impl Status {
-    const SUCCESS: Self = Self(0);
+    pub const SUCCESS: Self = Self(0);
     const OUT_OF_MEMORY: Self = Self(2);
     pub const NOT_READY: Self = Self(600);
     const LAUNCH_TIMEOUT: Self = Self(702);
@@ -136,6 +136,8 @@ pub enum Limit {
 pub const PINNED_AND_MAPPED: c_uint = 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_WITHOUT_TIMING: c_uint = 2;
+pub const CAPTURE_MODE_RELAXED: c_int = 2;
+pub const NOT_CAPTURING: c_int = 0;
 
 macro_rules! entry_points {
     ($($name:ident = $symbol:literal ($($param:ty),*);)*) => {
@@ -168,7 +170,9 @@ entry_points! {
     device_attribute = "cuDeviceGetAttribute"(*mut c_int, DeviceAttribute, c_int);
     retain_context = "cuDevicePrimaryCtxRetain"(*mut Handle, c_int);
     set_context = "cuCtxSetCurrent"(Handle);
-    wait_for_context = "cuCtxSynchronize"();
+    current_context = "cuCtxGetCurrent"(*mut Handle);
+    exchange_capture_mode = "cuThreadExchangeStreamCaptureMode"(*mut c_int);
+    capture_status = "cuStreamIsCapturing"(Handle, *mut c_int);
     limit = "cuCtxGetLimit"(*mut usize, Limit);
     set_limit = "cuCtxSetLimit"(Limit, usize);
     create_stream = "cuStreamCreate"(*mut Handle, c_uint);

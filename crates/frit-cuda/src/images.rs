@@ -3,67 +3,45 @@
 //!
 //! `ptxas` takes long to start, so it assembles many kernels into one module. The cache has each module once, under a
 //! digest of its bytes, and for each kernel a record of which module holds it.
-//!
-//! The small modules that hold general kernels are also kept in the process, whether or not there is a cache.
-
-use std::collections::VecDeque;
-use std::sync::Mutex;
 
 use frit_cache::{Cache, Key};
-use frit_runtime::CodeFile;
+use frit_kernel::{Kernel, Target};
+use frit_runtime::{CodeFile, KernelReport, Loading};
 use frit_types::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::assembler::Assembler;
+use crate::image::{Image, Member, Resources};
 use crate::printed::Printed;
 use crate::ptx::{self, Entry};
-use crate::ptxas::{Failure, Resources};
-use crate::queue::lock;
-
-/// How many general kernels a process remembers, and the largest module that it keeps for one.
-const RECENT_KERNELS: usize = 128;
-const RECENT_BYTES: usize = 16 << 10;
-
-/// The general kernels that were last assembled, each in an image that lists only it.
-#[derive(Default)]
-pub(crate) struct Recent(Mutex<VecDeque<(Key, Image)>>);
-
-impl Recent {
-    fn find(&self, key: Key, position: usize) -> Option<Image> {
-        let mut image = lock(&self.0).iter().find(|(known, _)| *known == key)?.1.clone();
-        image.kernels[0].position = position;
-        Some(image)
-    }
-
-    fn keep(&self, key: Key, image: &Image, member: &Member) {
-        if image.bytes.len() <= RECENT_BYTES {
-            let mut recent = lock(&self.0);
-            recent.truncate(RECENT_KERNELS - 1);
-            recent.push_front((key, Image { bytes: image.bytes.clone(), kernels: vec![member.clone()] }));
-        }
-    }
-}
-
-/// Machine code, or PTX with a final NUL.
-#[derive(Clone)]
-pub(crate) struct Image {
-    pub bytes: Vec<u8>,
-    pub kernels: Vec<Member>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Member {
-    pub position: usize,
-    pub symbol: String,
-    /// Unknown for PTX.
-    pub resources: Option<Resources>,
-}
+use crate::ptxas::Failure;
+use crate::settings::AssemblerSettings;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
     module: [u8; 32],
     symbol: String,
     resources: Resources,
+}
+
+/// Prints and assembles kernels with no GPU present. That takes `ptxas`: where a device would turn to its driver, the
+/// reports lack what only an assembler knows.
+pub fn inspect(
+    kernels: &[Kernel],
+    target: &Target,
+    settings: &AssemblerSettings,
+    loading: &Loading,
+) -> Result<Vec<KernelReport>> {
+    let printed = Printed::new(kernels, target, loading)?;
+    let mut resources = vec![None; kernels.len()];
+    provide(&printed, &Assembler::new(settings.clone(), None, target), &loading.cache, |image| {
+        match image.kernels.iter().find_map(|member| printed.edited(member.position)) {
+            Some(_) => return Err(Error::Unsupported("only a real GPU can run edited PTX".into())),
+            None => image.kernels.iter().for_each(|member| resources[member.position] = member.resources),
+        }
+        Ok(())
+    })?;
+    Ok(resources.into_iter().enumerate().map(|(i, resources)| printed.report(i, resources)).collect())
 }
 
 /// Hands `load` images until every kernel is in one that it has accepted. It refuses one with `Error::Device`.

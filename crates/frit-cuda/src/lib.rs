@@ -6,23 +6,36 @@ mod assembler;
 mod batch;
 mod card;
 mod command;
+mod context;
 mod control;
 mod device;
 mod driver;
 mod graph;
+mod image;
 mod images;
 mod module;
 mod printed;
 pub mod ptx;
 mod ptxas;
 mod queue;
+mod release;
+mod settings;
 mod stacks;
 mod tool;
 mod transfer;
 mod vendor;
 
-pub use assembler::{AssemblerChoice, AssemblerSettings, find_ptxas, inspect};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use assembler::find_ptxas;
 pub use card::Card;
 pub use device::CudaDevice;
+pub use images::inspect;
 pub use printed::resident_threads;
+pub use settings::{AssemblerChoice, AssemblerSettings};
 pub use vendor::find_libraries;
+
+/// The data under these locks is valid at every step, so a panic elsewhere does not spoil it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

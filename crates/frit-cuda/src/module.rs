@@ -16,13 +16,14 @@ use frit_types::{Error, Result};
 use crate::assembler::Assembler;
 use crate::batch::Batcher;
 use crate::command::{Action, Function};
-use crate::control::takes_control_block;
 use crate::driver::{CompilerOption, FunctionAttribute, Handle};
+use crate::image::Resources;
 use crate::images;
+use crate::lock;
 use crate::printed::Printed;
-use crate::ptx::{dynamic_shared_bytes, takes_table};
-use crate::ptxas::Resources;
-use crate::queue::{Queue, lock};
+use crate::ptx::control::takes_control_block;
+use crate::ptx::dynamic_shared_bytes;
+use crate::queue::Queue;
 use crate::transfer::Rings;
 
 pub struct CudaModule {
@@ -32,7 +33,8 @@ pub struct CudaModule {
     uploads: Arc<Rings>,
     /// The address of the control block.
     control: DevicePtr,
-    /// Room for the table of any kernel that [takes one](takes_table). The lock is held from filling it to the launch.
+    /// Room for the table of any kernel that [takes one](Kernel::takes_table). The lock is held from filling it to the
+    /// launch.
     table: Option<Mutex<DevicePtr>>,
     images: Vec<Handle>,
     image_bytes: usize,
@@ -81,7 +83,7 @@ impl CudaModule {
                 handle,
                 image,
                 name,
-                params: if takes_table(kernel, target) { 1 } else { kernel.params },
+                params: if kernel.takes_table { 1 } else { kernel.params },
                 takes_control_block: takes_control_block(kernel),
                 sizes: printed.sizes(position),
                 blocks: kernel.blocks,
@@ -93,9 +95,7 @@ impl CudaModule {
             let measured = self.prepare(&function, target)?;
             self.functions.push((Arc::new(function), measured));
         }
-        if let Some(most) =
-            kernels.iter().filter(|kernel| takes_table(kernel, target)).map(|kernel| kernel.params).max()
-        {
+        if let Some(most) = kernels.iter().filter(|kernel| kernel.takes_table).map(|kernel| kernel.params).max() {
             let (mut address, bytes) = (0, most * size_of::<DevicePtr>());
             // SAFETY: the pointer is to a local.
             self.queue.call("loading kernels", |driver| unsafe { (driver.allocate)(&mut address, bytes) })?;

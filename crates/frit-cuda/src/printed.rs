@@ -7,9 +7,9 @@ use frit_kernel::{Kernel, Target};
 use frit_runtime::{CodeFile, KernelReport, Loading};
 use frit_types::Result;
 
+use crate::image::Resources;
 use crate::ptx::sizes::{self, Size};
 use crate::ptx::{Dialect, Entry, Line};
-use crate::ptxas::Resources;
 
 /// A kernel is printed only when its text is asked for, which for one that the cache has may be never.
 pub(crate) struct Printed {
@@ -118,7 +118,7 @@ pub fn resident_threads(target: &Target, registers: u32, block_threads: u32, sha
     let slots = capacity / (2 * target.warp);
     let by_threads = (threads_with_registers(target, registers).min(capacity) / block_threads).min(slots);
     // Shared memory comes in lines, and from compute capability 8.0 the system takes 1 KiB more for each block.
-    let reserved = if target.matrix_units.is_some() { 1 << 10 } else { 0 };
+    let reserved = if target.tensor_cores.is_some() { 1 << 10 } else { 0 };
     let taken = shared_bytes.next_multiple_of(128) + reserved;
     let by_shared = (target.shared_bytes + reserved).checked_div(taken).unwrap_or(usize::MAX);
     by_shared.min(by_threads as usize) as u32 * block_threads

@@ -5,15 +5,16 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fmt, fs, io, thread};
+use std::{env, fmt, fs, io};
 
 use frit_runtime::CodeFile;
 use frit_types::Error;
-use serde::{Deserialize, Serialize};
 
-use crate::images::{Image, Member};
+use crate::image::{Image, Member, Resources};
 use crate::ptx::{Dialect, Entry};
-use crate::{AssemblerSettings, tool};
+use crate::release::Release;
+use crate::settings::AssemblerSettings;
+use crate::tool;
 
 /// A process is worth starting for this much PTX.
 const BYTES_PER_PROCESS: usize = 4 << 10;
@@ -24,27 +25,6 @@ const BYTES_PER_SECOND: usize = 4 << 10;
 /// A seventh of the assembler's time goes to faults on its fresh heap, unless the C library gives it huge pages.
 const TUNABLES: (&str, &str) =
     ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432:glibc.malloc.mmap_threshold=33554432");
-
-/// A CUDA release.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Release {
-    pub major: u32,
-    pub minor: u32,
-    /// A driver does not tell its own.
-    pub build: Option<u32>,
-}
-
-impl Release {
-    pub fn miscompiles(self) -> bool {
-        self.major == 12 && (self.minor, self.build.unwrap_or(0)) < (6, 85)
-    }
-}
-
-impl fmt::Display for Release {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
-    }
-}
 
 pub enum Failure {
     /// There is no `ptxas`.
@@ -69,13 +49,6 @@ impl From<Failure> for Error {
             Failure::Other(error) => error,
         }
     }
-}
-
-/// What the assembler gave one kernel.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Resources {
-    pub registers: u32,
-    pub local_bytes: usize,
 }
 
 #[derive(Clone)]
@@ -134,17 +107,13 @@ impl Ptxas {
     /// Assembles the entries for the architecture `gpu`, on as many processes as help.
     pub(crate) fn assemble(&self, dialect: Dialect, entries: &[Entry], gpu: &str) -> Result<Vec<Image>, Failure> {
         let sizes: Vec<usize> = entries.iter().map(|entry| entry.text.len()).collect();
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let processes = cores.min(entries.len()).min(sizes.iter().sum::<usize>().div_ceil(BYTES_PER_PROCESS));
+        let processes =
+            frit_workers::cores().min(entries.len()).min(sizes.iter().sum::<usize>().div_ceil(BYTES_PER_PROCESS));
         let assemble = |members: Vec<usize>| {
             let entries: Vec<&Entry> = members.into_iter().map(|i| &entries[i]).collect();
             self.run(&dialect.module(entries.iter().copied()), &entries, gpu, None)
         };
-        thread::scope(|scope| {
-            let running: Vec<_> =
-                balance(&sizes, processes).into_iter().map(|members| scope.spawn(|| assemble(members))).collect();
-            running.into_iter().map(|job| job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
-        })
+        frit_workers::map(balance(&sizes, processes), processes, assemble).into_iter().collect()
     }
 
     pub(crate) fn assemble_edited(&self, copy: &CodeFile, entry: &Entry, gpu: &str) -> Result<Image, Failure> {

@@ -6,23 +6,23 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use frit_runtime::Fence;
 use frit_types::Result;
 
-use crate::driver::{Driver, EVENT_WITHOUT_TIMING, Handle, STREAM_NON_BLOCKING, Status};
+use crate::context::{Entered, Relaxed};
+use crate::driver::{Driver, EVENT_WITHOUT_TIMING, Handle, NOT_CAPTURING, STREAM_NON_BLOCKING, Status};
+use crate::lock;
 
 /// How long to poll before leaving the wait to the driver, which another library may have set to sleep.
 const SPIN: Duration = Duration::from_micros(200);
 
-const WORK: &str = "work on the GPU";
+/// The driver maps memory by pages of this size, and cuts smaller allocations from a shared one.
+const PAGE_BYTES: usize = 2 << 20;
 
-/// The data under these locks is valid at every step, so a panic elsewhere does not spoil it.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+const WORK: &str = "work on the GPU";
 
 pub struct Queue {
     driver: &'static Driver,
@@ -32,18 +32,21 @@ pub struct Queue {
     idle_events: Mutex<Vec<Handle>>,
     /// Modules that were dropped while launches of theirs may have been queued.
     retired: Mutex<Vec<Handle>>,
+    /// What [`Self::drain_context`] frees. It is taken at the first export, so that a full card can be drained too.
+    spare_page: Mutex<Option<u64>>,
 }
 
 impl Queue {
     pub fn new(driver: &'static Driver, card: c_int) -> Result<Arc<Self>> {
         let (mut context, mut stream) = Default::default();
-        // SAFETY: the pointers are to locals, and the context is used only once it has been retained.
-        unsafe {
-            driver.check((driver.retain_context)(&mut context, card), "opening the GPU")?;
-            driver.check((driver.set_context)(context), "opening the GPU")?;
-            driver.check((driver.create_stream)(&mut stream, STREAM_NON_BLOCKING), "creating a stream")?;
-        }
-        Ok(Arc::new(Self { driver, context, stream, idle_events: Mutex::default(), retired: Mutex::default() }))
+        let _relaxed = Relaxed::new(driver);
+        // SAFETY: the pointer is to a local.
+        driver.check(unsafe { (driver.retain_context)(&mut context, card) }, "opening the GPU")?;
+        let _entered = Entered::new(driver, context);
+        // SAFETY: the pointer is to a local.
+        driver.check(unsafe { (driver.create_stream)(&mut stream, STREAM_NON_BLOCKING) }, "creating a stream")?;
+        let (idle_events, retired, spare_page) = Default::default();
+        Ok(Arc::new(Self { driver, context, stream, idle_events, retired, spare_page }))
     }
 
     /// Makes one call to the driver, with the context current on this thread.
@@ -51,15 +54,13 @@ impl Queue {
         self.driver.check(self.status(call), doing)
     }
 
-    /// Makes the context current on this thread, for a library to find.
-    pub fn enter(&self) -> Result<()> {
-        // SAFETY: the context is retained.
-        self.driver.check(unsafe { (self.driver.set_context)(self.context) }, "opening the GPU")
+    /// Readies this thread for calls to the driver or to a library, until the result is dropped.
+    pub fn enter(&self) -> Entered {
+        Entered::new(self.driver, self.context)
     }
 
     fn status(&self, call: impl FnOnce(&Driver) -> Status) -> Status {
-        // SAFETY: the context is retained. If this fails, so does the call, and its error is the one to report.
-        let _ = unsafe { (self.driver.set_context)(self.context) };
+        let _entered = self.enter();
         call(self.driver)
     }
 
@@ -79,6 +80,24 @@ impl Queue {
     pub fn drain(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         self.call(WORK, |driver| unsafe { (driver.wait_for_stream)(self.stream) })
+    }
+
+    /// Waits for the work in all the context's streams, as the driver does before it frees any memory: it cannot know
+    /// which work uses that. Unlike `cuCtxSynchronize`, this leaves a graph capture valid.
+    pub fn drain_context(&self) -> Result<()> {
+        let mut spare = lock(&self.spare_page);
+        let page = spare.take().map_or_else(|| self.allocate_page(), Ok)?;
+        // SAFETY: nothing uses the page.
+        self.call(WORK, |driver| unsafe { (driver.free)(page) })?;
+        *spare = self.allocate_page().ok();
+        Ok(())
+    }
+
+    fn allocate_page(&self) -> Result<u64> {
+        let mut page = 0;
+        // SAFETY: the pointer is to a local.
+        self.call(WORK, |driver| unsafe { (driver.allocate)(&mut page, PAGE_BYTES) })?;
+        Ok(page)
     }
 
     /// Has the card write a word after the work that is queued.
@@ -120,7 +139,17 @@ impl Queue {
 
     /// Makes another library's stream wait for the work queued so far.
     pub fn hand_over(self: &Arc<Self>, stream: Handle) -> Result<()> {
-        let event = self.mark()?;
+        if let Ok(mut spare) = self.spare_page.try_lock() {
+            *spare = spare.or_else(|| self.allocate_page().ok());
+        }
+        let (event, mut capture) = (self.mark()?, NOT_CAPTURING);
+        // SAFETY: the pointer is to a local, and the other library vouches for its stream.
+        let status = self.status(|driver| unsafe { (driver.capture_status)(stream, &mut capture) });
+        // A graph cannot depend on work outside it, so the host waits in its place. The question fails for the legacy
+        // stream when using that would invalidate another's capture.
+        if status != Status::SUCCESS || capture != NOT_CAPTURING {
+            return event.wait();
+        }
         // SAFETY: the event is alive, and the wait is for this recording of it even if it is recorded again. The other
         // library vouches for its stream.
         self.call("ordering two streams", |driver| unsafe { (driver.make_stream_wait)(stream, event.handle, 0) })
@@ -149,20 +178,6 @@ impl Drop for Queue {
         }
         // SAFETY: nothing uses the stream again, and the driver lets its queued work finish.
         let _ = self.status(|driver| unsafe { (driver.destroy_stream)(self.stream) });
-    }
-}
-
-/// The end of the work in all the context's streams. Only a wait can tell that it has come.
-pub struct Lull(pub Arc<Queue>);
-
-impl Fence for Lull {
-    fn is_reached(&self) -> bool {
-        false
-    }
-
-    fn wait(&self) -> Result<()> {
-        // SAFETY: it takes no pointer.
-        self.0.call(WORK, |driver| unsafe { (driver.wait_for_context)() })
     }
 }
 

@@ -4,13 +4,14 @@
 
 #![allow(unsafe_code)]
 
+use std::ptr;
 use std::sync::{Arc, Mutex};
-use std::{panic, ptr, thread};
 
 use frit_runtime::{DevicePtr, Fence};
 use frit_types::Result;
 
-use crate::queue::{Event, Queue, lock};
+use crate::lock;
+use crate::queue::{Event, Queue};
 
 const CHUNKS: usize = 4;
 const CHUNK_BYTES: usize = 1 << 20;
@@ -28,7 +29,7 @@ pub struct Rings {
 
 impl Rings {
     pub fn new(queue: &Arc<Queue>) -> Result<Self> {
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+        let threads = frit_workers::cores().min(MAX_THREADS);
         Ok(Self { queue: queue.clone(), threads, rings: Mutex::new(vec![Ring::new(queue)?]) })
     }
 
@@ -65,13 +66,7 @@ impl Rings {
         let next = || lock(&parts).next();
         let work =
             |ring: &mut Ring| std::iter::from_fn(next).try_for_each(|(part, at)| transfer(ring, DevicePtr(at), part));
-        let (own, others) = rings.split_first_mut().expect("there is always one ring");
-        thread::scope(|scope| {
-            let start = |ring| thread::Builder::new().spawn_scoped(scope, move || work(ring)).ok();
-            let helpers: Vec<_> = others.iter_mut().take(count - 1).filter_map(start).collect();
-            work(own)?;
-            helpers.into_iter().try_for_each(|helper| helper.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
-        })
+        frit_workers::map(rings.iter_mut().take(count), count, work).into_iter().collect()
     }
 }
 

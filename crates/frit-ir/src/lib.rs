@@ -6,19 +6,19 @@
 
 mod float;
 mod interpret;
+mod iterations;
 mod literal;
 mod op;
 mod program;
 mod routine;
 mod signature;
 pub mod text;
-mod trips;
 mod verify;
 
 pub use interpret::{eval_op, interpret};
+pub use iterations::{Counter, counter};
 pub use literal::Literal;
 pub use op::{Change, DotDims, Indexing, OpKind, Place, Precision, Slide, WindowDim};
 pub use program::{Op, Program, Region, Value, Values};
 pub use text::{parse, parse_verified};
-pub use trips::{Counter, counter};
 pub use verify::verify;

@@ -108,7 +108,7 @@ pub enum OpKind {
         routine: Routine,
         complex: bool,
     },
-    /// A routine or a product that has been given to a library. No fusion crosses it.
+    /// A routine or a matmul that has been given to a library. No fusion crosses it.
     Call(Box<Call>),
 
     /// Operands: the initial carries. Regions, which both take the carries: the condition, the body.
@@ -287,7 +287,7 @@ pub struct WindowDim {
 }
 
 named_enum! {
-    /// Whether a product of `f32` may round its operands to TF32 (`Default`) or not.
+    /// Whether a matmul of `f32` may round its operands to TF32 (`Default`) or not.
     pub enum Precision { Default = "default", Highest = "highest" }
 }
 
@@ -297,6 +297,9 @@ pub struct DotDims {
     pub batch: [Dims; 2],
     pub contracting: [Dims; 2],
     pub precision: Precision,
+    /// Whether each element must have the same bits as in any other such matmul of the same two vectors, whichever is
+    /// on the left and however the kernel is laid out. It is for the programs of a `Grid`.
+    pub repeatable: bool,
 }
 
 impl DotDims {

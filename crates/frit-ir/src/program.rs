@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, entity_impl};
-use frit_types::{ArrayType, Loc, Locations};
+use frit_types::{ArrayType, BinaryOp, Loc, Locations};
 use smallvec::SmallVec;
 
 use crate::OpKind;
@@ -40,6 +40,11 @@ pub struct Program {
 }
 
 impl Op {
+    /// What tells it from every other op of its program: its first result. Only a callback can be without one.
+    pub fn id(&self) -> Option<Value> {
+        self.results.first().copied()
+    }
+
     /// Visits this op, then every op inside it.
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Op)) {
         visit(self);
@@ -72,6 +77,17 @@ impl Region {
     /// Visits every op at any depth, in program order.
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Op)) {
         self.ops.iter().for_each(|op| op.walk(visit));
+    }
+
+    /// Whether a combiner does arithmetic on floats, and so has an error that grows with each step.
+    pub fn rounds(&self, types: &PrimaryMap<Value, ArrayType>) -> bool {
+        let mut found = false;
+        self.walk(&mut |op| {
+            let picks = matches!(op.kind, OpKind::Binary(BinaryOp::Maximum | BinaryOp::Minimum));
+            found |=
+                matches!(op.kind, OpKind::Binary(_) | OpKind::Fma) && !picks && types[op.results[0]].dtype.is_float();
+        });
+        found
     }
 
     pub fn walk_mut(&mut self, visit: &mut impl FnMut(&mut Op)) {

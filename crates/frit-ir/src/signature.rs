@@ -264,7 +264,8 @@ fn unary_accepts(op: UnaryOp, dtype: DType) -> bool {
         Abs | Negate | Sign => dtype != DType::Bool,
         Not => !dtype.part().is_float(),
         Popcount | CountLeadingZeros => dtype.is_integer(),
-        IsFinite | Floor | Ceil | RoundEven | RoundAway | Cbrt | Erf | FlushedExp2 => dtype.is_float(),
+        IsFinite | Floor | Ceil | RoundEven | RoundAway | Cbrt | FlushedExp2 => dtype.is_float(),
+        Erf | Erfc | Logistic | Lgamma | Digamma => dtype.is_float(),
         _ => dtype.part().is_float(),
     }
 }

@@ -4,7 +4,7 @@
 use frit_types::Direction;
 use half::{bf16, f16};
 
-use crate::{Binary, Cast, Factor, Ty, Unary};
+use crate::{Binary, Cast, MmaType, Ty, Unary};
 
 /// Drops the bits that `ty` does not have.
 #[inline(always)]
@@ -144,18 +144,18 @@ pub fn cast(cast: Cast, from: Ty, to: Ty, a: u64) -> u64 {
 }
 
 #[inline(always)]
-pub fn pair(factor: Factor, low: u64, high: u64) -> u64 {
-    let round = |bits| cast(if factor == Factor::F16 { Cast::ToF16 } else { Cast::ToBF16 }, Ty::F32, Ty::I32, bits);
+pub fn pair(mma_type: MmaType, low: u64, high: u64) -> u64 {
+    let round = |bits| cast(if mma_type == MmaType::F16 { Cast::ToF16 } else { Cast::ToBF16 }, Ty::F32, Ty::I32, bits);
     round(low) | round(high) << 16
 }
 
-/// The number that a matrix unit takes an element's bits for.
+/// The number that a tensor core takes an element's bits for.
 #[inline(always)]
-pub fn factor(factor: Factor, bits: u64) -> f64 {
-    match factor {
-        Factor::F16 => f16::from_bits(bits as u16).into(),
-        Factor::BF16 => float(Ty::F32, bits << 16),
-        Factor::TF32 => float(Ty::F32, bits & !0x1fff),
-        Factor::F64 => float(Ty::F64, bits),
+pub fn mma_type(mma_type: MmaType, bits: u64) -> f64 {
+    match mma_type {
+        MmaType::F16 => f16::from_bits(bits as u16).into(),
+        MmaType::BF16 => float(Ty::F32, bits << 16),
+        MmaType::TF32 => float(Ty::F32, bits & !0x1fff),
+        MmaType::F64 => float(Ty::F64, bits),
     }
 }

@@ -11,7 +11,7 @@ use frit_types::{Direction, named_enum};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
-use crate::{Factor, Multiply, Operand};
+use crate::{Mma, MmaType, Operand};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Reg(u32);
@@ -96,7 +96,7 @@ named_enum! {
         RsqrtApprox = "rsqrt_approx",
         /// An `F32` clamped to 0 and 1, where there are special functions. NaN gives 0.
         Saturate = "saturate",
-        /// The nearest [`Factor::TF32`] to an `F32`, where there are matrix units. A tie may go either way.
+        /// The nearest [`MmaType::TF32`] to an `F32`, where there are tensor cores. A tie may go either way.
         RoundTf32 = "round_tf32",
     }
 }
@@ -159,9 +159,9 @@ pub enum Expr {
     Fma(Reg, Reg, Reg),
     Select(Reg, Reg, Reg),
     Cast(Cast, Reg),
-    /// Two `F32`, each rounded to a factor of 16 bits, as the low and the high half of an `I32`. A NaN may lose its
+    /// Two `F32`, each rounded to an operand of 16 bits, as the low and the high half of an `I32`. A NaN may lose its
     /// sign.
-    Pair(Factor, Reg, Reg),
+    Pair(MmaType, Reg, Reg),
     /// The variable's present value.
     Get(Var),
 }
@@ -176,7 +176,7 @@ impl Expr {
             Self::Binary(op, a, b) => Self::Binary(op, f(a), f(b)),
             Self::Compare(direction, a, b) => Self::Compare(direction, f(a), f(b)),
             Self::CompareUnsigned(direction, a, b) => Self::CompareUnsigned(direction, f(a), f(b)),
-            Self::Pair(factor, a, b) => Self::Pair(factor, f(a), f(b)),
+            Self::Pair(mma_type, a, b) => Self::Pair(mma_type, f(a), f(b)),
             Self::Fma(a, b, c) => Self::Fma(f(a), f(b), f(c)),
             Self::Select(a, b, c) => Self::Select(f(a), f(b), f(c)),
         }
@@ -221,7 +221,7 @@ pub enum Exchange {
 /// Consecutive cells on their way from read-only global memory to shared memory: 4, 8 or 16 bytes, aligned to that
 /// size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Transfer {
+pub struct AsyncCopy {
     pub to: Address,
     pub from: Address,
     pub cells: usize,
@@ -259,11 +259,11 @@ pub enum Stmt {
         address: Address,
         value: Reg,
     },
-    /// Starts a copy, where the target has matrix units. Its cells hold anything until the thread has awaited it.
-    Copy(Transfer),
+    /// Starts a copy, where the target has tensor cores. Its cells hold anything until the thread has awaited it.
+    Copy(AsyncCopy),
     /// Makes a *batch* of the thread's copies since the last one, and waits until at most this many are unfinished.
     Await(u32),
-    /// Loads [fragments](crate::Multiply) from shared memory, a matrix of 8 lines of 16 bytes for each of 1, 2 or 4
+    /// Loads [fragments](crate::Mma) from shared memory, a matrix of 8 lines of 16 bytes for each of 1, 2 or 4
     /// registers. Lane `8 * i + j` has the address of line `j` of matrix `i`. A lane gets the word at its place in the
     /// line of its row; if `transposed`, of the transposed matrix of 16-bit cells. The whole warp must reach it.
     LoadMatrices {
@@ -271,7 +271,7 @@ pub enum Stmt {
         address: Address,
         transposed: bool,
     },
-    Multiply(Box<Multiply>),
+    Mma(Box<Mma>),
     /// Does nothing, except on a device that looks for mistakes. There `inside` must hold, and the program is at fault
     /// if it does not, or if the accesses to writable global memory that follow race. Both are blamed on the origin.
     Check {
@@ -304,10 +304,25 @@ pub enum Stmt {
         head: Vec<Stmt>,
         condition: Reg,
         body: Vec<Stmt>,
+        /// Makes it a *counted* loop.
+        counter: Option<Counter>,
     },
 }
 
+/// The induction variable of a counted loop. The head starts by reading it, and the body advances it once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Counter {
+    pub var: Var,
+    /// A loop from lowering counts these from 0. For one that a pass has added, this may be only about how many run.
+    pub iterations: usize,
+}
+
 impl Stmt {
+    /// Of a counted loop.
+    pub fn counter(&self) -> Option<Counter> {
+        if let Self::Loop { counter, .. } = self { *counter } else { None }
+    }
+
     /// The registers that this statement itself reads.
     pub fn uses(&self) -> Regs {
         match self {
@@ -322,7 +337,7 @@ impl Stmt {
             }
             Self::Exchange { address, value, .. } => smallvec![address.index, *value],
             Self::Copy(copy) => smallvec![copy.to.index, copy.from.index, copy.when, copy.reads],
-            Self::Multiply(multiply) => multiply.uses().collect(),
+            Self::Mma(mma) => mma.uses().collect(),
             Self::Check { inside: holds, .. } | Self::EndUnless(holds) => smallvec![*holds],
             Self::Barrier(_) | Self::Await(_) | Self::Poll => smallvec![],
             Self::If { condition, .. } | Self::Loop { condition, .. } => smallvec![*condition],
@@ -334,7 +349,7 @@ impl Stmt {
         match self {
             Self::Let(to, _) | Self::Shuffle { to, .. } | Self::Exchange { to, .. } => std::slice::from_ref(to),
             Self::Load(to, _) | Self::LoadMatrices { to, .. } => to,
-            Self::Multiply(multiply) => &multiply.to,
+            Self::Mma(mma) => &mma.to,
             _ => &[],
         }
     }
@@ -354,10 +369,10 @@ impl Stmt {
                 let expected = if let Exchange::IfEqual(expected) = how { Some(expected) } else { None };
                 [to, &mut address.index, value].into_iter().chain(expected).for_each(rename)
             }
-            Self::Copy(Transfer { to, from, when, reads, .. }) => {
+            Self::Copy(AsyncCopy { to, from, when, reads, .. }) => {
                 [&mut to.index, &mut from.index, when, reads].into_iter().for_each(rename)
             }
-            Self::Multiply(multiply) => multiply.registers_mut().for_each(rename),
+            Self::Mma(mma) => mma.registers_mut().for_each(rename),
             Self::Check { inside: holds, .. } | Self::EndUnless(holds) => rename(holds),
             Self::Barrier(_) | Self::Await(_) | Self::Poll => {}
         }
@@ -370,7 +385,7 @@ impl Stmt {
                 smallvec![address.mem]
             }
             Self::Copy(copy) => smallvec![copy.from.mem],
-            Self::Multiply(multiply) => multiply.tiles().map(|tile| tile.address.mem).collect(),
+            Self::Mma(mma) => mma.tiles().map(|tile| tile.address.mem).collect(),
             _ => smallvec![],
         }
     }
@@ -392,8 +407,8 @@ impl Stmt {
         match self {
             Self::Load(_, address) | Self::Store(address, _) | Self::Atomic(_, address, _) => smallvec![address],
             Self::LoadMatrices { address, .. } | Self::Exchange { address, .. } => smallvec![address],
-            Self::Copy(Transfer { to, from, .. }) => smallvec![to, from],
-            Self::Multiply(multiply) => (multiply.steps.iter_mut().flatten())
+            Self::Copy(AsyncCopy { to, from, .. }) => smallvec![to, from],
+            Self::Mma(mma) => (mma.steps.iter_mut().flatten())
                 .filter_map(|operand| if let Operand::Tile(tile) = operand { Some(&mut tile.address) } else { None })
                 .collect(),
             _ => smallvec![],
@@ -460,11 +475,14 @@ pub struct Kernel {
     /// Letters, digits and underscores, starting with a letter. Not unique within a schedule.
     pub name: String,
     pub params: usize,
+    /// Whether it gets its buffers through a table in memory, as it must if there are more than the target's
+    /// [`max_params`](crate::Target::max_params).
+    pub takes_table: bool,
     pub blocks: u32,
     /// A multiple of the warp width.
     pub block_threads: u32,
     /// If more than one: how many blocks a processor should have room for, which limits their registers.
-    pub residents: u32,
+    pub min_resident_blocks: u32,
     /// A rough count of the instructions that all threads together execute, for sharing work among CPU threads.
     pub work: u64,
     /// These tables may have entries that the body does not mention.
@@ -513,8 +531,8 @@ impl Kernel {
         self.contains(&Stmt::Barrier(Team::Grid))
     }
 
-    pub fn has_warp_groups(&self) -> bool {
-        self.any(|stmt| matches!(stmt, Stmt::Multiply(multiply) if multiply.is_grouped()))
+    pub fn has_warpgroups(&self) -> bool {
+        self.any(|stmt| matches!(stmt, Stmt::Mma(mma) if mma.is_wgmma()))
     }
 
     pub fn contains(&self, wanted: &Stmt) -> bool {

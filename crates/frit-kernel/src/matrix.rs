@@ -1,17 +1,17 @@
-//! The instructions of matrix units.
+//! The instructions of tensor cores.
 //!
-//! A warp multiplies a matrix of 16 rows by one of 8 columns, and adds the product to its *sums*. Each matrix is held
-//! in *fragments*: registers of all 32 lanes. Call a lane's number divided by 4 its *row*, and the remainder its
-//! *place*. A *word* is one register's worth of a factor, which is two elements if they have 16 bits, the first in the
-//! low half.
+//! A warp multiplies a matrix of 16 rows by one of 8 columns, and adds the product to its *accumulators*. Each matrix
+//! is held in *fragments*: registers of all 32 lanes. Call a lane's number divided by 4 its *row*, and the remainder
+//! its *place*. A *word* is one register's worth of an operand, which is two elements if they have 16 bits, the first
+//! in the low half.
 //!
-//! - Sum `i` is at `row + 8 * (i / 2 % 2)`, in column `8 * (i / 4) + 2 * place + i % 2`.
-//! - Register `i` of the left factor is word `place + 4 * (i / 2)` of `row + 8 * (i % 2)`.
-//! - Register `i` of the right factor is word `place + 4 * i` of the column that has the number of the lane's row.
+//! - Accumulator `i` is at `row + 8 * (i / 2 % 2)`, in column `8 * (i / 4) + 2 * place + i % 2`.
+//! - Register `i` of the left operand is word `place + 4 * (i / 2)` of `row + 8 * (i % 2)`.
+//! - Register `i` of the right operand is word `place + 4 * i` of the column that has the number of the lane's row.
 //!
-//! Where the target has [warp groups](crate::MatrixUnits::group), their warps can instead act together, on a right
-//! factor of 16 bits that is a [`Tile`] of up to 256 columns. Each warp still has 16 rows of the left factor and of the
-//! sums.
+//! Where the target has [warpgroups](crate::TensorCores::warpgroup), their warps can instead act together, on a right
+//! operand of 16 bits that is a [`Tile`] of up to 256 columns. Each warp still has 16 rows of the left operand and of
+//! the accumulators.
 
 use frit_types::named_enum;
 use serde::{Deserialize, Serialize};
@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 use crate::{Address, Cell, Reg, Regs, Ty};
 
 named_enum! {
-    /// The type of the factors. Sums are `F32`, or `F64` like their factors.
+    /// The type of the operands. Accumulators are `F32`, or `F64` like their operands.
     #[derive(Serialize, Deserialize)]
-    pub enum Factor {
+    pub enum MmaType {
         F16 = "f16",
         BF16 = "bf16",
         /// An `F32` whose low 13 bits are ignored.
@@ -30,7 +30,7 @@ named_enum! {
     }
 }
 
-impl Factor {
+impl MmaType {
     pub fn cell(self) -> Cell {
         match self {
             Self::F16 | Self::BF16 => Cell::U16,
@@ -39,7 +39,7 @@ impl Factor {
         }
     }
 
-    pub fn sum(self) -> Ty {
+    pub fn accumulator(self) -> Ty {
         if self == Self::F64 { Ty::F64 } else { Ty::F32 }
     }
 
@@ -48,7 +48,7 @@ impl Factor {
         32 / self.cell().bytes()
     }
 
-    /// The registers of a right factor. A left one has twice as many.
+    /// The registers of a right operand. A left one has twice as many.
     pub fn registers(self) -> usize {
         if self == Self::F64 { 1 } else { 2 }
     }
@@ -57,11 +57,11 @@ impl Factor {
 /// One step's part of a matrix of 16-bit elements in shared memory.
 ///
 /// The matrix is cut into *panels*, each of which is a list of *lines* of `width` cells. The part starts at `address`.
-/// It has a line for each row of a left factor or column of a right one. If it is `transposed`, it has one for each
+/// It has a line for each row of a left operand or column of a right one. If it is `transposed`, it has one for each
 /// term, in as many panels as it takes. Cells lie where [`Tile::swizzle`] moves them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tile {
-    /// The same in all lanes of a warp group, and in the first of 8 lines.
+    /// The same in all lanes of a warpgroup, and in the first of 8 lines.
     pub address: Address,
     /// 16, 32 or 64.
     pub width: usize,
@@ -96,17 +96,18 @@ pub enum Operand {
     Tile(Tile),
 }
 
-/// Gives `to` the `sums` plus the products of some steps, each of a left and a right factor. The terms are added in a
-/// fixed order, with at least the precision of the sums. The whole warp, or warp group, must reach it.
+/// Gives `to` the `accumulators` plus the products of some steps, each of a left and a right operand. The terms are
+/// added in a fixed order, with at least the precision of the accumulators. The whole warp, or warpgroup, must reach
+/// it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Multiply {
-    pub factor: Factor,
+pub struct Mma {
+    pub mma_type: MmaType,
     pub to: Vec<Reg>,
-    pub sums: Vec<Reg>,
+    pub accumulators: Vec<Reg>,
     pub steps: Vec<[Operand; 2]>,
 }
 
-impl Multiply {
+impl Mma {
     pub fn tiles(&self) -> impl Iterator<Item = &Tile> {
         self.steps
             .iter()
@@ -114,24 +115,24 @@ impl Multiply {
             .filter_map(|operand| if let Operand::Tile(tile) = operand { Some(tile) } else { None })
     }
 
-    /// Whether it is the work of a warp group.
-    pub fn is_grouped(&self) -> bool {
+    /// Whether it is the work of a warpgroup.
+    pub fn is_wgmma(&self) -> bool {
         self.tiles().next().is_some()
     }
 
     pub fn uses(&self) -> impl Iterator<Item = Reg> {
-        let factors = self.steps.iter().flatten().flat_map(|operand| match operand {
+        let operands = self.steps.iter().flatten().flat_map(|operand| match operand {
             Operand::Fragment(regs) => &regs[..],
             Operand::Tile(tile) => std::slice::from_ref(&tile.address.index),
         });
-        self.sums.iter().chain(factors).copied()
+        self.accumulators.iter().chain(operands).copied()
     }
 
     pub fn registers_mut(&mut self) -> impl Iterator<Item = &mut Reg> {
-        let factors = self.steps.iter_mut().flatten().flat_map(|operand| match operand {
+        let operands = self.steps.iter_mut().flatten().flat_map(|operand| match operand {
             Operand::Fragment(regs) => &mut regs[..],
             Operand::Tile(tile) => std::slice::from_mut(&mut tile.address.index),
         });
-        self.to.iter_mut().chain(&mut self.sums).chain(factors)
+        self.to.iter_mut().chain(&mut self.accumulators).chain(operands)
     }
 }

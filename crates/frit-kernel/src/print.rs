@@ -1,10 +1,10 @@
-//! Kernels and schedules as text, for dumps and error messages.
+//! Kernels and schedules as text, for dumps, tests and error messages. A kernel [parses](crate::parse) back.
 
 use std::fmt::{self, Display, Formatter};
 
 use crate::{
-    Address, Exchange, Expr, Kernel, Launch, Memory, Operand, Schedule, Space, Step, Stmt, Team, Tile, Transfer, Ty,
-    eval,
+    Address, AsyncCopy, Counter, Exchange, Expr, Kernel, Launch, Memory, Operand, Schedule, Space, Step, Stmt, Team,
+    Tile, Ty, eval,
 };
 
 /// Items with commas between them.
@@ -66,7 +66,7 @@ impl Display for Expr {
             Self::Fma(a, b, c) => write!(f, "fma {a}, {b}, {c}"),
             Self::Select(condition, a, b) => write!(f, "select {condition}, {a}, {b}"),
             Self::Cast(cast, a) => write!(f, "cast {cast} {a}"),
-            Self::Pair(factor, a, b) => write!(f, "pair {factor} {a}, {b}"),
+            Self::Pair(mma_type, a, b) => write!(f, "pair {mma_type} {a}, {b}"),
             Self::Get(var) => write!(f, "{var}"),
         }
     }
@@ -76,9 +76,12 @@ impl Display for Operand {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fragment(regs) => write!(f, "({})", List(regs)),
-            Self::Tile(Tile { address, width, transposed: false, .. }) => write!(f, "tile({address}, width {width})"),
-            Self::Tile(Tile { address, width, panel, .. }) => {
-                write!(f, "transposed({address}, width {width}, panel {panel})")
+            Self::Tile(Tile { address, width, panel, transposed }) => {
+                write!(
+                    f,
+                    "{}tile({address}, width {width}, panel {panel})",
+                    if *transposed { "transposed " } else { "" }
+                )
             }
         }
     }
@@ -100,22 +103,25 @@ impl Display for Stmt {
             Self::Exchange { to, how: Exchange::IfEqual(expected), address, value } => {
                 write!(f, "{to} = swap {address}, {value} if {expected}")
             }
-            Self::Copy(Transfer { to, from, cells, when, reads }) => {
+            Self::Copy(AsyncCopy { to, from, cells, when, reads }) => {
                 write!(f, "copy {to} <- {cells} of {from} if {reads}, when {when}")
             }
             Self::Await(batches) => write!(f, "await all but {batches}"),
             Self::LoadMatrices { to, address, transposed } => {
                 write!(f, "{} = {}matrices {address}", List(to), if *transposed { "transposed " } else { "" })
             }
-            Self::Multiply(multiply) => {
-                write!(f, "{} = multiply {} ({})", List(&multiply.to), multiply.factor, List(&multiply.sums))?;
-                multiply.steps.iter().try_for_each(|[left, right]| write!(f, " + {left} * {right}"))
+            Self::Mma(mma) => {
+                write!(f, "{} = mma {} ({})", List(&mma.to), mma.mma_type, List(&mma.accumulators))?;
+                mma.steps.iter().try_for_each(|[left, right]| write!(f, " + {left} * {right}"))
             }
-            Self::Check { inside, .. } => write!(f, "check {inside}"),
+            Self::Check { inside, origin } => write!(f, "check {inside} from {origin}"),
             Self::Barrier(team) => write!(f, "barrier {team}"),
             Self::Poll => f.write_str("poll"),
             Self::EndUnless(holds) => write!(f, "end unless {holds}"),
             Self::If { condition, .. } => write!(f, "if {condition}"),
+            Self::Loop { counter: Some(Counter { var, iterations }), .. } => {
+                write!(f, "for {var}, {iterations} iterations")
+            }
             Self::Loop { .. } => f.write_str("loop"),
         }
     }
@@ -124,7 +130,14 @@ impl Display for Stmt {
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Self { name, params, blocks, block_threads, .. } = self;
-        writeln!(f, "kernel {name}: {params} arguments, {blocks} blocks of {block_threads} threads {{")?;
+        let table = if self.takes_table { " in a table" } else { "" };
+        write!(f, "kernel {name}: {params} arguments{table}, {blocks} blocks of {block_threads} threads")?;
+        for (what, count) in [("resident blocks", self.min_resident_blocks.into()), ("work", self.work)] {
+            if count > 0 {
+                write!(f, ", {what} {count}")?;
+            }
+        }
+        writeln!(f, " {{")?;
         self.mems.iter().try_for_each(|(mem, memory)| line(f, 1, format_args!("{mem}: {memory}")))?;
         write_stmts(f, self, &self.body, 1)?;
         line(f, 0, "}")
@@ -152,8 +165,8 @@ fn write_stmts(f: &mut Formatter<'_>, kernel: &Kernel, stmts: &[Stmt], depth: us
                 }
                 line(f, depth, "}")?;
             }
-            Stmt::Loop { head, condition, body } => {
-                line(f, depth, "loop {")?;
+            Stmt::Loop { head, condition, body, .. } => {
+                line(f, depth, format_args!("{stmt} {{"))?;
                 write_stmts(f, kernel, head, depth + 1)?;
                 line(f, depth, format_args!("}} while {condition} {{"))?;
                 write_stmts(f, kernel, body, depth + 1)?;
@@ -209,8 +222,8 @@ fn write_steps(f: &mut Formatter<'_>, schedule: &Schedule, steps: &[Step], depth
                 format!("call {library} {name}({}) -> ({})", List(args), List(results))
             }
             Step::Callback { id, args, results } => format!("callback {id}({}) -> ({})", List(args), List(results)),
-            Step::Repeat { trips, body } => {
-                nested(f, &format!("repeat {trips}"), body)?;
+            Step::Repeat { iterations, body } => {
+                nested(f, &format!("repeat {iterations}"), body)?;
                 "}".into()
             }
             Step::While { head, condition, body } => {
@@ -258,7 +271,7 @@ mod tests {
             boundary: String::new(),
             stages: vec![],
         });
-        schedule.steps = vec![Step::Allocate(slot), Step::Repeat { trips: 3, body: vec![launch] }];
+        schedule.steps = vec![Step::Allocate(slot), Step::Repeat { iterations: 3, body: vec![launch] }];
         schedule.results = vec![slot];
         let expected = "\
 schedule() {

@@ -4,6 +4,7 @@
 //! round a loop or returning an argument copies nothing. A kernel writes only a buffer that one slot alone refers to: a
 //! fresh one, or one that [`Step::Unshare`] has vouched for.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, entity_impl};
@@ -34,6 +35,29 @@ named_enum! {
     /// How many threads work on one instance of a kernel's region: one, up to a block, or all of them.
     #[derive(Serialize, Deserialize)]
     pub enum Scope { Thread = "thread", Block = "block", Grid = "grid" }
+}
+
+named_enum! {
+    /// A slower way that is taken when something does not fit. Tests count them, to see that each is tried.
+    #[derive(Serialize, Deserialize)]
+    pub enum Fallback {
+        /// A value that is too large for registers is kept in an array.
+        RegisterSpill = "register spill",
+        /// An array is in global memory for want of local memory, or of shared memory.
+        LocalSpill = "local spill",
+        SharedSpill = "shared spill",
+        /// A matmul is done without tiles, which did not fit shared memory.
+        Untiled = "untiled matmul",
+        WideIndices = "64-bit indices",
+        /// Each instance has its own copy of an output that several compute and read again.
+        PrivateOutput = "private output",
+        ParameterTable = "parameter table",
+        /// A fusion ends, or a loop stays on the host, at the most arrays that a kernel takes.
+        TooManyArrays = "too many arrays",
+        /// A fusion ends, or a loop stays on the host, because its kernel proved too large once it was loaded.
+        ReplannedFusion = "replanned fusion",
+        ReplannedLoop = "replanned loop",
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,7 +95,7 @@ pub enum Step {
     },
     /// A counted loop, which never waits for the device.
     Repeat {
-        trips: u64,
+        iterations: u64,
         body: Vec<Step>,
     },
     /// Runs `head`, leaves unless the boolean in `condition` is true, runs `body`, and repeats.
@@ -142,6 +166,7 @@ pub struct Schedule {
     #[serde(skip)]
     pub locations: Arc<Locations>,
     pub remarks: Vec<Remark>,
+    pub fallbacks: BTreeSet<Fallback>,
 }
 
 impl Schedule {

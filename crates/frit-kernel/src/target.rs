@@ -21,6 +21,10 @@ pub struct Target {
     pub thread_registers: u32,
     /// The most shared memory that a block may have.
     pub shared_bytes: usize,
+    /// The largest array that a thread keeps in local memory.
+    pub local_array_bytes: usize,
+    /// The largest index that is computed in 32 bits. A kernel with a larger one computes them all in 64.
+    pub max_short_index: usize,
     /// The most buffers that a launch can name. A kernel with more gets them through a table in memory, which is slow.
     pub max_params: usize,
     /// The widest access that one thread should make; 0 where neighbouring lanes, not cells, make up a vector.
@@ -28,21 +32,21 @@ pub struct Target {
     pub grid_barriers: bool,
     /// Whether the approximate operations of [`Unary`](crate::Unary) exist.
     pub special_functions: bool,
-    pub matrix_units: Option<MatrixUnits>,
+    pub tensor_cores: Option<TensorCores>,
     /// From this many scores on, attention is computed without storing them.
-    pub least_streamed_scores: usize,
+    pub least_flash_scores: usize,
     /// The libraries that work in its memory, where they are installed.
     pub libraries: &'static [Offer],
     pub costs: Costs,
 }
 
-/// What there is to know of a device that can [`Multiply`](crate::Multiply) and [copy](crate::Stmt::Copy).
+/// What there is to know of a device that can [`Mma`](crate::Mma) and [copy](crate::Stmt::Copy).
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct MatrixUnits {
-    /// The warps in a warp group, if there are such.
-    pub group: Option<usize>,
-    /// Multiplications of 16-bit factors that one processor's warps do in a nanosecond, each on its own. TF32 is half
-    /// as fast, and warp groups are faster.
+pub struct TensorCores {
+    /// The warps in a warpgroup, if there are such.
+    pub warpgroup: Option<usize>,
+    /// Multiplications of 16-bit operands that one processor's warps do in a nanosecond, each on its own. TF32 is half
+    /// as fast, and warpgroups are faster.
     pub rate: f64,
     /// Whether they are faster than its other units for `f64`.
     pub doubles: bool,
@@ -60,13 +64,13 @@ pub enum Offer {
         /// faster.
         order_per_member: usize,
     },
-    /// Matrix products and convolutions, by their [sizes](frit_types::ProductSizes).
-    Products { library: Library, least_side: usize, least_multiplications: [usize; 2] },
+    /// Matmuls and convolutions, by their [sizes](frit_types::MatmulSizes).
+    Matmuls { library: Library, least_side: usize, least_multiplications: [usize; 2] },
 }
 
 impl Offer {
     pub fn library(self) -> Library {
-        let (Self::Routines { library, .. } | Self::Products { library, .. }) = self;
+        let (Self::Routines { library, .. } | Self::Matmuls { library, .. }) = self;
         library
     }
 }
@@ -117,13 +121,16 @@ impl Target {
             processor_registers: 65536,
             thread_registers: 255,
             shared_bytes: shared_kib << 10,
+            // Local memory is reserved for every thread that the card can hold, and the driver starts with this much.
+            local_array_bytes: 1024,
+            max_short_index: i32::MAX as usize,
             max_params: 500,
             vector_bytes: 16,
             grid_barriers: true,
             special_functions: true,
-            least_streamed_scores: 1 << 16,
-            matrix_units: (sm >= 80).then_some(MatrixUnits {
-                group: (sm == 90).then_some(4),
+            least_flash_scores: 1 << 16,
+            tensor_cores: (sm >= 80).then_some(TensorCores {
+                warpgroup: (sm == 90).then_some(4),
                 rate: if matches!(sm, 80 | 90..=103) { 1600.0 } else { 500.0 },
                 doubles: matches!(sm, 80 | 90 | 100),
             }),
@@ -131,12 +138,12 @@ impl Target {
                 Offer::Routines { library: Library::CuSolver, least_order: [33, 65], order_per_member: 8 },
                 Offer::Routines { library: Library::CuBlas, least_order: [33, 65], order_per_member: 8 },
                 Offer::Routines { library: Library::CuFft, least_order: [65, 2049], order_per_member: 0 },
-                Offer::Products {
+                Offer::Matmuls {
                     library: Library::CuBlasLt,
                     least_side: 16,
                     least_multiplications: [1 << 26, 1 << 28],
                 },
-                Offer::Products { library: Library::CuDnn, least_side: 16, least_multiplications: [1 << 26, 1 << 28] },
+                Offer::Matmuls { library: Library::CuDnn, least_side: 16, least_multiplications: [1 << 26, 1 << 28] },
             ],
             costs: Costs {
                 launch: 2500.0,
@@ -166,16 +173,18 @@ impl Target {
             processor_registers: 128 * lanes,
             thread_registers: 128,
             shared_bytes: 1 << 20,
+            local_array_bytes: 2048,
+            max_short_index: i32::MAX as usize,
             max_params: 1 << 16,
             vector_bytes: 0,
             grid_barriers: false,
             special_functions: false,
-            matrix_units: None,
-            least_streamed_scores: 1 << 24,
+            tensor_cores: None,
+            least_flash_scores: 1 << 24,
             libraries: &[
                 Offer::Routines { library: Library::Faer, least_order: [9, 9], order_per_member: 0 },
                 Offer::Routines { library: Library::RustFft, least_order: [9, 9], order_per_member: 0 },
-                Offer::Products { library: Library::Faer, least_side: 8, least_multiplications: [1 << 18, 1 << 23] },
+                Offer::Matmuls { library: Library::Faer, least_side: 8, least_multiplications: [1 << 18, 1 << 23] },
             ],
             costs: Costs {
                 launch: 150.0,

@@ -1,4 +1,4 @@
-//! Convolutions and their gradients as blocked products.
+//! Convolutions and their gradients as blocked matmuls.
 //!
 //! A *pixel* is a place of one image of the output, and its *patch* is the inputs that the filter's taps meet there.
 //! The matrix of all patches is never built. Each thread holds one *block* of it at a time: some pixels, some taps, one
@@ -11,8 +11,8 @@ use std::ops::Range;
 
 use faer::{MatMut, MatRef};
 
+use crate::matmuls::{add_matmul, plain};
 use crate::number::Number;
-use crate::products::{add_product, plain};
 use crate::threads::{Threads, share};
 
 const BLOCK_PIXELS: usize = 192;
@@ -143,7 +143,7 @@ pub(crate) fn add_output<T: Number>(sums: &mut [T], shape: &Geometry, input: &[T
         shape.for_each_block(pixels, |block, room| {
             let (weights, patches) = (shape.filter_part(block, filter), shape.gather(block, input, room));
             let sums = sums.as_mut().subrows_mut(block.group * shape.outputs, shape.outputs);
-            add_product(sums, T::of(1.0), plain(weights.transpose()), plain(patches), threads);
+            add_matmul(sums, T::of(1.0), plain(weights.transpose()), plain(patches), threads);
         });
     });
 }
@@ -159,7 +159,7 @@ pub(crate) fn add_input<T: Number>(sums: &mut [T], shape: &Geometry, filter: &[T
             room.fill(T::of(0.0));
             let patches = MatMut::from_column_major_slice_mut(room, block.terms.len(), block.pixels.len());
             let (weights, gradients) = (shape.filter_part(block, filter), shape.output_part(block, output));
-            add_product(patches, T::of(1.0), plain(weights), plain(gradients), threads);
+            add_matmul(patches, T::of(1.0), plain(weights), plain(gradients), threads);
             for (channels, place) in room.chunks_exact(shape.inputs).zip(block.places) {
                 if let Some(place) = place {
                     add(&mut sums[shape.channels(place - first_place, block.group)], channels);
@@ -180,7 +180,7 @@ pub(crate) fn add_filter<T: Number>(sums: &mut [T], shape: &Geometry, input: &[T
             let (patches, gradients) = (shape.gather(block, input, room), shape.output_part(block, output));
             let (terms, outputs) = (&block.terms, shape.outputs);
             let sums = sums.as_mut().submatrix_mut(terms.start, block.group * outputs, terms.len(), outputs);
-            add_product(sums, T::of(1.0), plain(patches), plain(gradients.transpose()), threads);
+            add_matmul(sums, T::of(1.0), plain(patches), plain(gradients.transpose()), threads);
         });
     });
     later.chunks_exact(size).for_each(|part| add(sums, part));

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use faer::{Mat, c64};
 
+use crate::matmuls::{add_matmul, plain};
 use crate::number::{Number, normalise};
-use crate::products::{add_product, plain};
 use crate::reflectors::norm;
 use crate::schur::{isolate, mix_columns, restore_rows, triangulate};
 use crate::threads::Threads;
@@ -38,9 +38,9 @@ pub(crate) fn eig<T: Number>(mut a: Mat<T>, wanted: [bool; 2], threads: Threads)
         if left {
             // These are the right vectors of the adjoint, which is upper triangular when read backwards.
             let x = substitute(&Mat::from_fn(n, n, |i, j| t[(n - 1 - j, n - 1 - i)].conj()));
-            add_product(vectors.as_mut(), c64::ONE, plain(z.as_ref()), plain(x.reverse_rows_and_cols()), threads);
+            add_matmul(vectors.as_mut(), c64::ONE, plain(z.as_ref()), plain(x.reverse_rows_and_cols()), threads);
         } else {
-            add_product(vectors.as_mut(), c64::ONE, plain(z.as_ref()), plain(substitute(&t).as_ref()), threads);
+            add_matmul(vectors.as_mut(), c64::ONE, plain(z.as_ref()), plain(substitute(&t).as_ref()), threads);
         }
         for (k, value) in values.iter().enumerate() {
             if T::IS_REAL && value.im < 0.0 {

@@ -6,8 +6,8 @@ use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_s
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{MatMut, Par};
 
+use crate::matmuls::{Solve, TILE_COLUMNS, add_matmul, adjoint, bands, column, plain, solve};
 use crate::number::Number;
-use crate::products::{Solve, TILE_COLUMNS, add_product, adjoint, bands, column, plain, solve};
 use crate::threads::{Threads, share};
 
 /// Up to this many steps of an LU factorisation are done one by one.
@@ -34,7 +34,7 @@ pub(crate) fn cholesky<T: Number>(mut a: MatMut<T>, threads: Threads) -> bool {
     let below = below.rb();
     share(threads, bands(rest.rb_mut(), TILE_COLUMNS), |(j, band)| {
         let beside = adjoint(below.subrows(j, band.ncols()));
-        add_product(band.get_mut(j.., ..), T::of(-1.0), plain(below.get(j.., ..)), beside, threads);
+        add_matmul(band.get_mut(j.., ..), T::of(-1.0), plain(below.get(j.., ..)), beside, threads);
     });
     cholesky(rest, threads)
 }
@@ -52,7 +52,7 @@ pub(crate) fn lu<T: Number>(a: MatMut<T>, pivots: &mut [usize], threads: Threads
     let ((corner, below), (mut top, mut rest)) = (left.split_at_row_mut(half), right.split_at_row_mut(half));
     let how = Solve { left: true, lower: true, unit_diagonal: true, ..Solve::default() };
     solve(corner.rb(), top.rb_mut(), how, threads);
-    add_product(rest.rb_mut(), T::of(-1.0), plain(below.rb()), plain(top.rb()), threads);
+    add_matmul(rest.rb_mut(), T::of(-1.0), plain(below.rb()), plain(top.rb()), threads);
     lu(rest, late, threads);
     exchange(below, late);
     late.iter_mut().for_each(|pivot| *pivot += half);

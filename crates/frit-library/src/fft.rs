@@ -1,4 +1,4 @@
-//! Fourier transforms of the last dimensions of a row-major array, one dimension at a time.
+//! FFTs of the last dimensions of a row-major array, one dimension at a time.
 
 use std::sync::Arc;
 
@@ -8,8 +8,8 @@ use realfft::{ComplexToReal, RealFftPlanner, RealToComplex};
 use rustfft::num_complex::Complex;
 use rustfft::{Fft, FftDirection, FftNum, FftPlanner};
 
+use crate::matmuls::bands;
 use crate::number::Element;
-use crate::products::bands;
 use crate::threads::{Threads, share};
 
 /// About this many points are worth a thread.
@@ -17,21 +17,21 @@ const POINTS_PER_PART: usize = 1 << 15;
 /// So many neighbouring lines of an outer dimension are gathered at once, which uses whole cache lines.
 const GATHERED: usize = 16;
 
-/// A planned transform, which is not normalised.
+/// A planned FFT, which is not normalised.
 pub struct Transform(Precision);
 
 enum Precision {
-    Single(Plan<f32>),
-    Double(Plan<f64>),
+    Single(FftPlan<f32>),
+    Double(FftPlan<f64>),
 }
 
 impl Transform {
-    /// `signal` is the type of the forward transform's operand, and `lengths` are its sizes, none of them zero. The
+    /// `signal` is the type of the forward FFT's operand, and `lengths` are its sizes, none of them zero. The
     /// spectrum of a real signal lacks the second half of its last dimension.
     pub fn new(signal: Element, lengths: &[usize], inverse: bool) -> Self {
         Self(match signal.part() {
-            Element::F32 => Precision::Single(Plan::new(lengths, !signal.is_complex(), inverse)),
-            _ => Precision::Double(Plan::new(lengths, !signal.is_complex(), inverse)),
+            Element::F32 => Precision::Single(FftPlan::new(lengths, !signal.is_complex(), inverse)),
+            _ => Precision::Double(FftPlan::new(lengths, !signal.is_complex(), inverse)),
         })
     }
 
@@ -44,7 +44,7 @@ impl Transform {
     }
 }
 
-struct Plan<T> {
+struct FftPlan<T> {
     last: Last<T>,
     /// For the other dimensions, the innermost first.
     outer: Vec<Arc<dyn Fft<T>>>,
@@ -56,7 +56,7 @@ enum Last<T> {
     ToReal(Arc<dyn ComplexToReal<T>>),
 }
 
-impl<T: FftNum + Pod> Plan<T> {
+impl<T: FftNum + Pod> FftPlan<T> {
     fn new(lengths: &[usize], real: bool, inverse: bool) -> Self {
         let (&length, outer) = lengths.split_last().expect("a transform has a dimension");
         let direction = if inverse { FftDirection::Inverse } else { FftDirection::Forward };

@@ -1,32 +1,33 @@
-//! Linear algebra, convolutions and Fourier transforms in the host's memory.
+//! Linear algebra, convolutions and FFTs in the host's memory.
 //!
 //! Each function here does what the LAPACK routine that it names does, to one column-major matrix, and writes the
-//! results as bytes. One that returns `false` has failed, and its results mean nothing. Products, triangular solves and
-//! the Hermitian and singular value problems are faer's. The rest is built on its products, because faer's forms differ
-//! from LAPACK's: it divides by a zero pivot, has other reflectors, and gives out no Schur form.
+//! results as bytes. One that returns `false` has failed, and its results mean nothing. Matmuls, triangular solves and
+//! the Hermitian eigenproblem are faer's. The rest is built on its matmuls, because faer's forms differ from LAPACK's:
+//! it divides by a zero pivot, has other reflectors, gives out no Schur form, and errs in singular values of low rank.
 //!
 //! faer and rustfft are generic, and slow to compile. So nothing public here is generic over numbers, as few types as
 //! possible are instantiated, and the crate depends on no other part of Frit.
 
 mod convolution;
 mod eig;
+mod eigh;
 mod elimination;
 mod fft;
+mod matmuls;
 mod number;
-mod products;
 mod real;
 mod reflectors;
 mod schur;
-mod spectra;
+mod svd;
 mod threads;
 
 use faer::{Mat, c64};
 
 pub use crate::convolution::{Axis, Geometry};
 pub use crate::fft::Transform;
+pub use crate::matmuls::{Matrices, Solve};
 use crate::number::Number;
 pub use crate::number::{Element, Matrix};
-pub use crate::products::{Matrices, Solve};
 pub use crate::real::Real;
 pub use crate::threads::{Threads, share};
 
@@ -79,8 +80,8 @@ pub fn triangular_solve(a: Matrix, b: Matrix, how: Solve, solutions: &mut [u8], 
         let mut x = b.load::<T>();
         // With few right-hand sides, a copy of the matrix would take longer than the solve.
         match a.view::<T>() {
-            Some(a) => products::solve(a, x.as_mut(), how, threads),
-            None => products::solve(a.load::<T>().as_ref(), x.as_mut(), how, threads),
+            Some(a) => matmuls::solve(a, x.as_mut(), how, threads),
+            None => matmuls::solve(a.load::<T>().as_ref(), x.as_mut(), how, threads),
         }
         a.element.store(&x, solutions);
     });
@@ -125,7 +126,7 @@ pub fn householder_product(packed: Matrix, taus: Matrix, q: &mut [u8], threads: 
 /// `syevd` or `heevd` of the lower triangle.
 pub fn eigh(a: Matrix, vectors: &mut [u8], values: &mut [u8]) -> bool {
     computed!(a.element, {
-        let Some((v, w)) = spectra::eigh(a.load::<T>()) else { return false };
+        let Some((v, w)) = eigh::eigh(a.load::<T>()) else { return false };
         a.element.store(&v, vectors);
         a.element.part().store_vector(&w, values);
     });
@@ -133,13 +134,16 @@ pub fn eigh(a: Matrix, vectors: &mut [u8], values: &mut [u8]) -> bool {
 }
 
 /// `gesdd`. The sizes of `u` and `vᴴ` say whether they are thin or square.
-pub fn svd(a: Matrix, values: &mut [u8], vectors: Option<[&mut [u8]; 2]>) -> bool {
+pub fn svd(a: Matrix, values: &mut [u8], vectors: Option<[&mut [u8]; 2]>, threads: Threads) -> bool {
     let count = |bytes: &[u8], length: usize| bytes.len() / a.element.bytes() / length;
     let counts = vectors.as_ref().map(|[u, vh]| [count(u, a.rows), count(vh, a.columns)]);
     computed!(a.element, {
-        let Some((s, found)) = spectra::svd(a.load::<T>(), counts) else { return false };
+        let Some((s, found)) = svd::svd(a.load::<T>(), counts, threads) else { return false };
         a.element.part().store_vector(&s, values);
-        found.iter().flatten().zip(vectors.into_iter().flatten()).for_each(|(x, bytes)| a.element.store(x, bytes));
+        if let Some(([u, v], [u_bytes, vh_bytes])) = found.zip(vectors) {
+            a.element.store(&u, u_bytes);
+            a.element.store(&svd::adjoint_of(&v), vh_bytes);
+        }
     });
     true
 }

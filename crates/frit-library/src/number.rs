@@ -4,6 +4,9 @@ use bytemuck::Pod;
 use faer::traits::ComplexField;
 use faer::{Mat, MatRef, c32, c64};
 
+/// In a matrix whose largest element is near 1, this is zero for all purposes.
+pub(crate) const NEGLIGIBLE: f64 = 1e-290;
+
 /// How a number is stored. A complex one is named after the bits of both its parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {

@@ -3,12 +3,12 @@
 use std::ops::AddAssign;
 
 use crate::convolution::{self, Geometry};
-use crate::products::{self, Matrices};
+use crate::matmuls::{self, Matrices};
 use crate::threads::Threads;
 
 /// Each function adds its result to `sums`, which is dense and row-major.
 pub trait Real: Copy + AddAssign {
-    fn add_products(sums: &mut [Self], left: Matrices<Self>, right: Matrices<Self>, threads: Threads);
+    fn add_matmuls(sums: &mut [Self], left: Matrices<Self>, right: Matrices<Self>, threads: Threads);
 
     fn add_convolution(sums: &mut [Self], geometry: &Geometry, input: &[Self], filter: &[Self], threads: Threads);
 
@@ -20,8 +20,8 @@ pub trait Real: Copy + AddAssign {
 macro_rules! reals {
     ($($ty:ty),*) => {$(
         impl Real for $ty {
-            fn add_products(sums: &mut [Self], left: Matrices<Self>, right: Matrices<Self>, threads: Threads) {
-                products::add_products(sums, left, right, threads);
+            fn add_matmuls(sums: &mut [Self], left: Matrices<Self>, right: Matrices<Self>, threads: Threads) {
+                matmuls::add_matmuls(sums, left, right, threads);
             }
 
             fn add_convolution(sums: &mut [Self], geometry: &Geometry, x: &[Self], w: &[Self], threads: Threads) {

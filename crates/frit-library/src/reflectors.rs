@@ -3,14 +3,14 @@
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{ColRef, Mat, MatMut, MatRef};
 
+use crate::matmuls::{Solve, add_matmul, adjoint, column, plain, solve};
 use crate::number::{Number, mirror};
-use crate::products::{Solve, add_product, adjoint, column, plain, solve};
 use crate::threads::Threads;
 
 /// How many reflectors are applied together.
 const PANEL: usize = 32;
 /// Squares of numbers below this lose digits to underflow.
-const TINY: f64 = 1e-140;
+pub(crate) const TINY: f64 = 1e-140;
 
 pub(crate) fn norm<T: Number>(x: &[T]) -> f64 {
     let squares: f64 = x.iter().map(|x| x.wide().norm_sqr()).sum();
@@ -49,8 +49,8 @@ fn step<T: Number>(a: MatMut<T>, threads: Threads) -> (T, Vec<T>) {
     v[0] = T::of(1.0);
     if tau != T::of(0.0) {
         let (v, mut weights) = (ColRef::from_slice(&v).as_mat(), Mat::zeros(1, rest.ncols()));
-        add_product(weights.as_mut(), tau.conjugate(), adjoint(v), plain(rest.rb()), threads);
-        add_product(rest.rb_mut(), T::of(-1.0), plain(v), plain(weights.as_ref()), threads);
+        add_matmul(weights.as_mut(), tau.conjugate(), adjoint(v), plain(rest.rb()), threads);
+        add_matmul(rest.rb_mut(), T::of(-1.0), plain(v), plain(weights.as_ref()), threads);
     }
     (tau, v)
 }
@@ -61,8 +61,8 @@ fn apply<T: Number>(packed: MatRef<T>, taus: &[T], as_adjoint: bool, c: MatMut<T
     let (count, one) = (taus.len(), T::of(1.0));
     let v = Mat::from_fn(packed.nrows(), count, |i, j| if i > j { packed[(i, j)] } else { T::of(f64::from(i == j)) });
     let (v, mut coupling, mut weights) = (v.as_ref(), Mat::zeros(count, count), Mat::zeros(count, c.ncols()));
-    add_product(coupling.as_mut(), one, adjoint(v), plain(v), threads);
-    add_product(weights.as_mut(), one, adjoint(v), plain(c.rb()), threads);
+    add_matmul(coupling.as_mut(), one, adjoint(v), plain(v), threads);
+    add_matmul(weights.as_mut(), one, adjoint(v), plain(c.rb()), threads);
     let scale_rows = |a: &mut Mat<T>, by: fn(T) -> T| {
         (0..a.ncols()).for_each(|j| a.col_as_slice_mut(j).iter_mut().zip(taus).for_each(|(x, &tau)| *x *= by(tau)));
     };
@@ -75,7 +75,7 @@ fn apply<T: Number>(packed: MatRef<T>, taus: &[T], as_adjoint: bool, c: MatMut<T
     if as_adjoint {
         scale_rows(&mut weights, T::conjugate);
     }
-    add_product(c, -one, plain(v), plain(weights.as_ref()), threads);
+    add_matmul(c, -one, plain(v), plain(weights.as_ref()), threads);
 }
 
 pub(crate) fn qr<T: Number>(a: &mut Mat<T>, threads: Threads) -> Vec<T> {
@@ -114,14 +114,22 @@ pub(crate) fn product<T: Number>(packed: MatRef<T>, taus: &[T], threads: Threads
     q
 }
 
+/// Multiplies `c` by the product of all the reflectors.
+pub(crate) fn multiply<T: Number>(packed: MatRef<T>, taus: &[T], mut c: MatMut<T>, threads: Threads) {
+    for (panel, taus) in taus.chunks(PANEL).enumerate().rev() {
+        let start = panel * PANEL;
+        apply(packed.get(start.., start..), taus, false, c.rb_mut().get_mut(start.., ..), threads);
+    }
+}
+
 pub(crate) fn hessenberg<T: Number>(a: &mut Mat<T>, threads: Threads) -> Vec<T> {
     let mut taus = Vec::new();
     for k in 1..a.nrows() {
         let (tau, v) = step(a.get_mut(k.., k - 1..), threads);
         if tau != T::of(0.0) {
             let (v, mut weights) = (ColRef::from_slice(&v).as_mat(), Mat::zeros(a.nrows(), 1));
-            add_product(weights.as_mut(), tau, plain(a.get(.., k..)), plain(v), threads);
-            add_product(a.get_mut(.., k..), T::of(-1.0), plain(weights.as_ref()), adjoint(v), threads);
+            add_matmul(weights.as_mut(), tau, plain(a.get(.., k..)), plain(v), threads);
+            add_matmul(a.get_mut(.., k..), T::of(-1.0), plain(weights.as_ref()), adjoint(v), threads);
         }
         taus.push(tau);
     }

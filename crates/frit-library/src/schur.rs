@@ -9,14 +9,12 @@ use std::ops::Range;
 use faer::perm::{swap_cols_idx, swap_rows_idx};
 use faer::{Mat, c64};
 
-use crate::number::{Number, for_each, normalise};
+use crate::number::{NEGLIGIBLE, Number, for_each, normalise};
 use crate::reflectors::{self, reflect};
 use crate::threads::Threads;
 
 /// A block that has not split after so many sweeps is given an unusual shift, which breaks any cycle.
 const PATIENCE: usize = 10;
-/// In a matrix whose largest element is near 1, this is zero for all purposes.
-const NEGLIGIBLE: f64 = 1e-290;
 
 /// `t` and `z`.
 pub(crate) fn schur<T: Number>(mut a: Mat<T>, threads: Threads) -> Option<[Mat<T>; 2]> {

@@ -2,22 +2,21 @@
 //!
 //! Deciding this here, and never in a kernel, gives a value the same bits in every place where the planner recomputes
 //! it. A product may reach its sum through negations, reshapes and transposes, if none of them has another use.
+//! [Logits](crate::logits) are left alone.
 
-use cranelift_entity::SecondaryMap;
 use frit_ir::{Op, OpKind, Program, Region, Value};
 use frit_types::{BinaryOp, DType, UnaryOp};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
 use crate::builder::Builder;
+use crate::logits;
 use crate::rewrite::rewrite;
+use crate::survey::Survey;
 
 pub(crate) fn contract(program: Program) -> Program {
-    let mut uses = SecondaryMap::<Value, usize>::with_capacity(program.types.len());
-    program.body.ops.iter().for_each(|op| op.for_each_use(&mut |value| uses[value] += 1));
-    program.body.results.iter().for_each(|&value| uses[value] += 1);
-    let mut products = FxHashMap::default();
-    find(&program, &program.body, &uses, &mut products);
+    let (survey, mut products) = (Survey::of(&program), FxHashMap::default());
+    find(&survey, &program.body, &logits::find(&survey, &program.body), &mut products);
     if products.is_empty() {
         return program;
     }
@@ -37,13 +36,13 @@ pub(crate) fn contract(program: Program) -> Program {
 
 /// Records, under the result of each sum to contract, which operand is the product. A product from outside the region
 /// is left where it is.
-fn find(program: &Program, region: &Region, uses: &SecondaryMap<Value, usize>, sums: &mut FxHashMap<Value, usize>) {
+fn find(survey: &Survey, region: &Region, logits: &FxHashSet<Value>, sums: &mut FxHashMap<Value, usize>) {
     let mut products = FxHashSet::default();
     for Op { kind, operands, results, regions, .. } in &region.ops {
-        regions.iter().for_each(|region| find(program, region, uses, sums));
+        regions.iter().for_each(|region| find(survey, region, logits, sums));
         let &[result] = &results[..] else { continue };
         let is_product = match kind {
-            OpKind::Binary(BinaryOp::Multiply) => matches!(program.types[result].dtype, DType::F32 | DType::F64),
+            OpKind::Binary(BinaryOp::Multiply) => matches!(survey.types[result].dtype, DType::F32 | DType::F64),
             OpKind::Unary(UnaryOp::Negate) | OpKind::Reshape | OpKind::Transpose { .. } => {
                 products.contains(&operands[0])
             }
@@ -53,7 +52,7 @@ fn find(program: &Program, region: &Region, uses: &SecondaryMap<Value, usize>, s
             }
             _ => false,
         };
-        if is_product && uses[result] == 1 {
+        if is_product && survey.uses[result] == 1 && !logits.contains(&result) {
             products.insert(result);
         }
     }

@@ -35,7 +35,7 @@ pub(crate) fn hoist(mut program: Program) -> Program {
 
 /// Levels count the regions around a value: the program's own is level 0.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Position {
     level: usize,
     /// The outermost level at which it can be had. Less than `level` only for the result of a deferred op.
     reach: usize,
@@ -54,7 +54,7 @@ struct Level {
 
 struct Hoister<'a> {
     types: &'a mut PrimaryMap<Value, ArrayType>,
-    places: SecondaryMap<Value, Place>,
+    places: SecondaryMap<Value, Position>,
     deferred: FxHashMap<Value, Op>,
     levels: Vec<Level>,
     moved: bool,
@@ -91,7 +91,7 @@ impl Hoister<'_> {
             return self.move_to(op, reach);
         }
         if reach < level && is_node(&op.kind, &op.regions) && chain <= MAX_CHAIN {
-            self.places[op.results[0]] = Place { level, reach, bytes, chain };
+            self.places[op.results[0]] = Position { level, reach, bytes, chain };
             self.deferred.insert(op.results[0], op.clone());
         } else if is_view(&op.kind) {
             self.places[op.results[0]].bytes = bytes;
@@ -140,7 +140,7 @@ impl Hoister<'_> {
 
     fn store(&mut self, values: &[Value], level: usize) {
         for &value in values {
-            self.places[value] = Place { level, reach: level, bytes: self.types[value].bytes(), chain: 0 };
+            self.places[value] = Position { level, reach: level, bytes: self.types[value].bytes(), chain: 0 };
         }
     }
 }

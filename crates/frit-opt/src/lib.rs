@@ -17,6 +17,7 @@ mod expand;
 mod fold;
 mod hoist;
 mod legalize;
+mod logits;
 mod loops;
 mod masked;
 mod number;
@@ -49,15 +50,30 @@ pub struct Context<'a> {
     pub choose_library: &'a dyn Fn(&Problem, bool) -> Option<Library>,
     /// Attention with fewer scores than this is faster if it stores them.
     pub least_scores: usize,
+    /// Whether a warp's lanes are those of a vector register, which is loaded from consecutive elements.
+    pub is_simd: bool,
     /// How many threads should share the work on a tile of a sort: a power of two.
     pub sorting_threads: usize,
     /// Whether a scatter's sums of floats must have a fixed order.
     pub is_deterministic: bool,
+    /// The least time of an op in a loop, in nanoseconds, and the most elements that the device computes in one.
+    pub latency: f64,
+    pub throughput: f64,
+    /// How many bytes the device could move in the time that the host takes to branch on a value.
+    pub branch_bytes: usize,
 }
 
 impl Context<'_> {
-    pub const NO_LIBRARIES: Self =
-        Self { choose_library: &|_, _| None, least_scores: usize::MAX, sorting_threads: 256, is_deterministic: false };
+    pub const NO_LIBRARIES: Self = Self {
+        choose_library: &|_, _| None,
+        least_scores: usize::MAX,
+        is_simd: false,
+        sorting_threads: 256,
+        is_deterministic: false,
+        latency: 1.0,
+        throughput: 1.0,
+        branch_bytes: 0,
+    };
 }
 
 const fn required(name: &'static str, run: fn(Program, &Context) -> Program) -> Pass {
@@ -73,15 +89,15 @@ pub const PASSES: &[Pass] = &[
     required("legalize", |program, _| legalize(program)),
     required("simplify", |program, _| rewrite::simplify(program)),
     // Before speculation, which puts a branch between a loop and what follows it.
-    optional("turn-stacks", |program, _| loops::turn_stacks(program)),
+    optional("lay-out-scan-outputs", |program, _| loops::lay_out_scan_outputs(program)),
     optional("speculate", |program, _| loops::speculate(program)),
     optional("drop-guards", |program, _| loops::drop_guards(program)),
     // After speculation, which rids loops of their callbacks.
     optional("free-instances", |program, _| loops::free(program)),
     // After freeing, whose proof starts from a loop's initial carries. Before unrolling, because what a flag decided
-    // may be the trips of an inner loop.
+    // may be the iterations of an inner loop.
     optional("split-loops", |program, _| loops::split(program)),
-    optional("stream-attention", attention::stream_attention),
+    optional("flash-attention", attention::flash_attention),
     // Libraries take their routines just before the rest are expanded.
     required("call-libraries", calls::call_libraries),
     // Before unrolling, which removes the loops of small sorts.
@@ -91,16 +107,19 @@ pub const PASSES: &[Pass] = &[
     optional("mask-updates", |program, _| masked::mask_updates(program)),
     // After unrolling, which makes the indices of many scatters constant.
     required("expand-scatters", expand::scatters),
+    required("block-scatters", expand::block_scatters),
     // After the passes that recognise what is gathered and written back.
     required("expand-gathers", |program, _| expand::gathers(program)),
-    // Before steps are batched: a product that leaves its loop is better fused with its neighbours there.
-    optional("call-products", calls::call_products),
+    // Before steps are batched: a matmul that leaves its loop is better fused with its neighbours there.
+    optional("call-matmuls", calls::call_matmuls),
     optional("batch-steps", |program, _| loops::batch_steps(program)),
     optional("hoist", |program, _| hoist::hoist(program)),
     optional("widen", |program, _| widen::widen(program)),
     // After all that folds, because it depends on how often each product is used.
     optional("contract", |program, _| contract::contract(program)),
-    // These two come last, because the builder would merge the copies and fill the stacks again.
+    // These come last, because the builder would merge the copies and fill the scan outputs again.
     optional("recompute", |program, _| recompute::recompute(program)),
     optional("drop-fills", |program, _| loops::drop_fills(program)),
+    // After all that needs to see a counted loop whole.
+    optional("exit-early", loops::exit_early),
 ];

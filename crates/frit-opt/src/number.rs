@@ -76,7 +76,7 @@ impl Number {
         self.product(b, other, |b, x, y| b.binary(BinaryOp::Multiply, x, y))
     }
 
-    /// Extends what is bilinear over the reals, such as a matrix product or a convolution.
+    /// Extends what is bilinear over the reals, such as a matmul or a convolution.
     pub fn product(
         self,
         b: &mut Builder,

@@ -203,8 +203,8 @@ impl Rewriter<'_> {
         let induction = |carry: usize| {
             let &(_, step) = steps.get(&body.results[carry]).filter(|(from, _)| *from == body.params[carry])?;
             let (start, whole) = (self.b.range(initial[carry]), Range::of_type(self.b.dtype(initial[carry])));
-            if let (Some(Counter { trips: trips @ 1.., .. }), Some(start)) = (counter, start.only()) {
-                let end = step.checked_mul(trips.into())?.checked_add(start)?;
+            if let (Some(Counter { iterations: iterations @ 1.., .. }), Some(start)) = (counter, start.only()) {
+                let end = step.checked_mul(iterations.into())?.checked_add(start)?;
                 let induction = Induction { carry, inside: Range::between(start, end - step), end: Some(end) };
                 return whole.contains(Range::between(start, end)).then_some(induction);
             }

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use crate::rewrite::{Scalars, rewrite};
 
-const MAX_TRIPS: u64 = 8;
+const MAX_ITERATIONS: u64 = 8;
 
 /// The most ops that a loop may unroll to, counting the loops inside it as they will be after unrolling.
 const MAX_OPS: usize = 640;
@@ -21,13 +21,13 @@ pub(crate) fn unroll(program: Program) -> Program {
         return program;
     }
     rewrite(program, &|rewriter, op| {
-        let trips = *chosen.get(op.results.first()?)?;
+        let iterations = *chosen.get(op.results.first()?)?;
         let initial = rewriter.values(&op.operands);
-        Some((0..trips).fold(initial, |carries, _| rewriter.inline(&op.regions[1], &carries)))
+        Some((0..iterations).fold(initial, |carries, _| rewriter.inline(&op.regions[1], &carries)))
     })
 }
 
-/// Records the trips of each loop to unroll under its first result. Returns the region's size afterwards.
+/// Records the iterations of each loop to unroll under its first result. Returns the region's size afterwards.
 fn choose(program: &Program, region: &Region, scalars: &Scalars, chosen: &mut FxHashMap<Value, u64>) -> usize {
     let mut total = 0;
     for op in &region.ops {
@@ -42,10 +42,12 @@ fn choose(program: &Program, region: &Region, scalars: &Scalars, chosen: &mut Fx
         }
         // One read is that which counts on.
         let most = if reads > 1 { MAX_OPS } else { MAX_OPS_WITHOUT_INDEX };
-        total += match counter.map(|counter| counter.trips) {
-            Some(trips) if trips <= 1 || (trips <= MAX_TRIPS && trips as usize * inside <= most) => {
-                chosen.insert(op.results[0], trips);
-                trips as usize * inside
+        total += match counter.map(|counter| counter.iterations) {
+            Some(iterations)
+                if iterations <= 1 || (iterations <= MAX_ITERATIONS && iterations as usize * inside <= most) =>
+            {
+                chosen.insert(op.results[0], iterations);
+                iterations as usize * inside
             }
             // A grid is a kernel, which each copy would compile again.
             _ if is_tiled(program, op) || matches!(op.kind, OpKind::Grid { .. }) => MAX_OPS,
@@ -55,7 +57,7 @@ fn choose(program: &Program, region: &Region, scalars: &Scalars, chosen: &mut Fx
     total
 }
 
-/// Whether an op is a product that a kernel would write much code for, and whose factors a loop can fetch ahead.
+/// Whether an op is a matmul that a kernel would write much code for, and whose factors a loop can fetch ahead.
 fn is_tiled(program: &Program, op: &Op) -> bool {
     let is_large = |&value: &Value| program.types[value].elements() >= MIN_TILE;
     matches!(op.kind, OpKind::Dot(_)) && op.operands.iter().chain(&op.results).all(is_large)

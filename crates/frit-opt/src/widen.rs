@@ -1,14 +1,16 @@
 //! Carries chains of arithmetic on 16-bit floats in `f32`.
 //!
 //! A result that only the next operation uses is not rounded. One that is used twice, and so may well be stored, still
-//! is, and so is every explicit conversion. So are the operands of a subtraction: a value that is computed again must
-//! cancel against its stored maximum. Deciding this here, and never in a kernel, gives the same bits under every plan.
+//! is, and so is every explicit conversion. So are the operands of a subtraction, and [logits](crate::logits): a value
+//! that is computed again must cancel against its stored maximum. Deciding this here, and never in a kernel, gives the
+//! same bits under every plan.
 
 use frit_ir::{Op, OpKind, Program, Region, Value, Values};
 use frit_types::{BinaryOp, DType, UnaryOp};
 use rustc_hash::FxHashSet;
 use smallvec::smallvec;
 
+use crate::logits;
 use crate::rewrite::rewrite;
 use crate::survey::Survey;
 
@@ -17,7 +19,8 @@ pub(crate) fn widen(program: Program) -> Program {
         return program;
     }
     let (mut unrounded, mut last) = (FxHashSet::default(), FxHashSet::default());
-    find(&Survey::of(&program), &program.body, &mut unrounded, &mut last);
+    let survey = Survey::of(&program);
+    find(&survey, &program.body, &logits::find(&survey, &program.body), &mut unrounded, &mut last);
     if unrounded.is_empty() {
         return program;
     }
@@ -36,24 +39,31 @@ fn is_arithmetic(survey: &Survey, op: &Op) -> bool {
     let rounds = matches!(op.kind, OpKind::Binary(Add | Subtract | Multiply | Divide))
         || matches!(
             op.kind,
-            OpKind::Unary(Negate | Sqrt | Rsqrt | Exp | Exp2 | Expm1 | Log | Log1p | Sin | Cos | Tanh | Erf)
+            OpKind::Unary(Negate | Sqrt | Rsqrt | Exp | Exp2 | Expm1 | Log | Log1p | Sin | Cos | Tanh)
+                | OpKind::Unary(Erf | Erfc | Logistic)
         );
     rounds && matches!(survey.types[op.results[0]].dtype, DType::F16 | DType::BF16)
 }
 
 /// `last` gets the results of the operations that take an unrounded operand.
-fn find(survey: &Survey, region: &Region, unrounded: &mut FxHashSet<Value>, last: &mut FxHashSet<Value>) {
+fn find(
+    survey: &Survey,
+    region: &Region,
+    logits: &FxHashSet<Value>,
+    unrounded: &mut FxHashSet<Value>,
+    last: &mut FxHashSet<Value>,
+) {
     let mut lone = FxHashSet::default();
     for op in &region.ops {
         if matches!(op.kind, OpKind::While | OpKind::Case | OpKind::Grid { .. }) {
-            op.regions.iter().for_each(|inner| find(survey, inner, unrounded, last));
+            op.regions.iter().for_each(|inner| find(survey, inner, logits, unrounded, last));
         } else if is_arithmetic(survey, op) {
             let cancels = op.kind == OpKind::Binary(BinaryOp::Subtract);
             for &operand in op.operands.iter().filter(|operand| !cancels && lone.contains(*operand)) {
                 unrounded.insert(operand);
                 last.insert(op.results[0]);
             }
-            lone.extend((survey.uses[op.results[0]] == 1).then_some(op.results[0]));
+            lone.extend(Some(op.results[0]).filter(|result| survey.uses[*result] == 1 && !logits.contains(result)));
         }
     }
 }

@@ -1,4 +1,7 @@
 //! The table of entry points, in the order of version 0.114 of PJRT's C API.
+//!
+//! jaxlib aborts the process when certain entry points fail: those that describe, delete or destroy an object, and a
+//! few that create one. Each of them succeeds here, unless it takes an object that Frit never hands out.
 #![allow(unsafe_code)]
 
 use frit_types::{Error, Result};
@@ -8,12 +11,14 @@ use crate::client::{self, Client};
 use crate::device::Device;
 use crate::event::{self, Event};
 use crate::executable::{self, Executable};
-use crate::ffi::{Counted, Failure, Handle, Header, Lent, NamedValue, Slice, ask, destroy, enter, get, text};
+use crate::ffi::{
+    Counted, Failure, Handle, Header, Lent, NamedValue, Slice, ask, destroy, enter, get, layouts, regardless, text,
+};
 use crate::memory::{Kind, Memory};
-use crate::{dlpack, execute};
+use crate::{dlpack, execute, promise};
 
 /// The two entry points that C declares as `void` return null, which their callers ignore.
-type EntryPoint = unsafe extern "C" fn(*mut Header) -> Handle<Failure>;
+pub type EntryPoint = unsafe extern "C" fn(*mut Header) -> Handle<Failure>;
 
 #[repr(C)]
 pub struct Api {
@@ -49,6 +54,13 @@ fn nothing(_: &mut ()) -> Result<()> {
     Ok(())
 }
 
+#[repr(C)]
+struct Track {
+    device: Handle<Device>,
+    description: Slice<u8>,
+    event: Handle<Device>,
+}
+
 /// Each name is followed by its body, or else fails as unimplemented: JAX does not check a slot for null.
 macro_rules! entry_points {
     ($($name:ident $(= $body:expr)?),* $(,)?) => { [$(entry_points!(@one $name $($body)?)),*] };
@@ -67,7 +79,7 @@ macro_rules! entry_points {
     }};
 }
 
-const ENTRY_POINTS: [EntryPoint; 138] = entry_points! {
+pub const ENTRY_POINTS: [EntryPoint; 138] = entry_points! {
     Error_Destroy = destroy::<Failure>,
     Error_Message = get(|failure: &Failure| text(&failure.message)),
     Error_GetCode = get(|failure: &Failure| failure.code),
@@ -113,7 +125,7 @@ const ENTRY_POINTS: [EntryPoint; 138] = entry_points! {
     Memory_AddressableByDevices = get(|memory: &Memory| memory.device.as_list()),
 
     Executable_Destroy = destroy::<Executable>,
-    Executable_Name = get(|executable: &Executable| text(&executable.compiled.input.name)),
+    Executable_Name = get(|executable: &Executable| text(&executable.compiled.build.input.name)),
     Executable_NumReplicas = get(|_: &Executable| 1usize),
     Executable_NumPartitions = get(|_: &Executable| 1usize),
     Executable_NumOutputs = get(|executable: &Executable| executable.results.len()),
@@ -125,7 +137,8 @@ const ENTRY_POINTS: [EntryPoint; 138] = entry_points! {
     LoadedExecutable_Destroy = destroy::<Executable>,
     LoadedExecutable_GetExecutable = get(|executable: &Executable| Handle::new(executable.clone())),
     LoadedExecutable_AddressableDevices = get(|executable: &Executable| executable.device.as_list()),
-    LoadedExecutable_Delete, LoadedExecutable_IsDeleted,
+    LoadedExecutable_Delete = get(|executable: &Executable| executable.delete()),
+    LoadedExecutable_IsDeleted = get(|executable: &Executable| executable.is_deleted()),
     LoadedExecutable_Execute = execute::execute,
     Executable_DeserializeAndLoad = executable::deserialize,
     LoadedExecutable_Fingerprint = get(|executable: &Executable| text(&executable.fingerprint)),
@@ -139,7 +152,7 @@ const ENTRY_POINTS: [EntryPoint; 138] = entry_points! {
     Buffer_OnDeviceSizeInBytes = get(|buffer: &Buffer| buffer.shape.ty.bytes()),
     Buffer_Device = get(|buffer: &Buffer| buffer.device.handle()),
     Buffer_Memory = get(|buffer: &Buffer| buffer.device.memory(buffer.kind)),
-    Buffer_Delete = get(Buffer::delete),
+    Buffer_Delete = get(|buffer: &Buffer| regardless(|| buffer.delete())),
     Buffer_IsDeleted = get(Buffer::is_deleted),
     Buffer_CopyToDevice,
     Buffer_ToHostBuffer = buffer::to_host,
@@ -169,12 +182,21 @@ const ENTRY_POINTS: [EntryPoint; 138] = entry_points! {
     AsyncHostToDeviceTransferManager_Device, AsyncHostToDeviceTransferManager_BufferCount,
     AsyncHostToDeviceTransferManager_BufferSize, AsyncHostToDeviceTransferManager_SetBufferError,
     AsyncHostToDeviceTransferManager_AddMetadata, Client_DmaMap, Client_DmaUnmap, Client_CreateUninitializedBuffer,
-    Client_UpdateGlobalProcessInfo, TopologyDescription_Deserialize, Client_CreateAliasBuffer,
+    Client_UpdateGlobalProcessInfo = nothing,
+    TopologyDescription_Deserialize, Client_CreateAliasBuffer,
     Client_FulfillAliasBuffer,
     LoadedExecutable_GetDeviceAssignment = get(|executable: &Executable| Lent::new(&executable.assignment)),
     Client_CreateErrorBuffer, AsyncHostToDeviceTransferManager_TransferLiteral, Buffer_CopyRawToHostFuture,
-    Device_PoisonExecution, Device_CreateAsyncTrackingEvent, AsyncTrackingEvent_Destroy, Executable_GetCompileOptions,
-    Buffer_DonateWithControlDependency, Event_Create, Event_Set,
+    Device_PoisonExecution,
+    // It only marks a span of time for a profiler, so the device stands for it.
+    Device_CreateAsyncTrackingEvent = |args: &mut Track| {
+        args.event = args.device.handle();
+        Ok(())
+    },
+    AsyncTrackingEvent_Destroy = nothing,
+    Executable_GetCompileOptions, Buffer_DonateWithControlDependency,
+    Event_Create = promise::create,
+    Event_Set = promise::set,
     Device_GetAttributes = get(|device: &Device| Lent::new(&device.attributes)),
     Client_Load,
     // The only pair of a replica and a partition.
@@ -186,3 +208,9 @@ const ENTRY_POINTS: [EntryPoint; 138] = entry_points! {
     Device_ClearMemoryStats,
     TopologyDescription_MakeCanonicalShapeForMemorySpace, TopologyDescription_GetMemorySpaceKindIds,
 };
+
+layouts! {
+    Api, 0..1144 { version: 16, entry_points: 40 }
+    Version, 0..24 { major: 16, minor: 20 }
+    Track, 16..48 { description: 24, event: 40 }
+}

@@ -10,11 +10,11 @@ use frit_types::{ArrayType, Error, Result};
 use crate::client::Client;
 use crate::device::Device;
 use crate::event::{Completion, Event};
-use crate::ffi::{Handle, Header, Slice};
+use crate::ffi::{Handle, Header, Slice, layouts};
 use crate::ledger::Job;
 use crate::lock;
 use crate::memory::{self, Kind, Memory};
-use crate::shape::{Layout, Shape};
+use crate::shape::{HostLayout, Shape};
 
 /// `PJRT_Buffer`.
 pub struct Buffer {
@@ -88,14 +88,14 @@ pub struct MemoryLayout {
     form: u32,
 }
 
-pub fn requested_layout(request: &Handle<MemoryLayout>, ty: &ArrayType) -> Result<Layout> {
+pub fn requested_layout(request: &Handle<MemoryLayout>, ty: &ArrayType) -> Result<HostLayout> {
     const TILED: u32 = 0;
     match request.get() {
         Some(layout) if ty.bytes() > 0 => match (layout.form, layout.tiles) {
-            (TILED, 0) => Layout::transposing(ty, &layout.minor_to_major),
+            (TILED, 0) => HostLayout::transposing(ty, &layout.minor_to_major),
             _ => Err(Error::Unsupported("Frit does not support layouts with tiles or strides".into())),
         },
-        _ => Ok(Layout::new(ty.bytes(), [].into_iter())),
+        _ => Ok(HostLayout::new(ty.bytes(), [].into_iter())),
     }
 }
 
@@ -141,10 +141,11 @@ pub fn from_host(args: &mut FromHost) -> Result<()> {
         return Err(Error::Unsupported("Frit keeps arrays in row-major order only".into()));
     }
     let layout = match &*args.byte_strides {
-        [] => Layout::new(ty.bytes(), [].into_iter()),
-        strides if strides.len() == ty.rank() => {
-            Layout::new(ty.dtype.bytes(), ty.shape.iter().zip(strides).map(|(&size, &stride)| (size, stride as isize)))
-        }
+        [] => HostLayout::new(ty.bytes(), [].into_iter()),
+        strides if strides.len() == ty.rank() => HostLayout::new(
+            ty.dtype.bytes(),
+            ty.shape.iter().zip(strides).map(|(&size, &stride)| (size, stride as isize)),
+        ),
         strides => return Err(Error::Invalid(format!("the strides {strides:?} do not fit {ty}"))),
     };
     let extent = layout.extent();
@@ -178,7 +179,7 @@ fn ask_for_huge_pages(memory: &mut [u8]) {
 struct Download {
     from: frit_runtime::Buffer,
     job: Option<Arc<Job>>,
-    layout: Layout,
+    layout: HostLayout,
     to: usize,
     outcome: OnceLock<Result<()>>,
 }
@@ -267,4 +268,14 @@ pub fn copy(args: &mut CopyTo) -> Result<()> {
     let copy = Buffer::new(device.share(), kind, source.shape.clone(), Some(data), filled.checked, Some(job));
     args.copy = Handle::new(copy);
     Ok(())
+}
+
+layouts! {
+    MemoryLayout, 0..80 { minor_to_major: 32, tiles: 64, form: 72 }
+    FromHost, 16..120 {
+        data: 24, element_type: 32, dims: 40, byte_strides: 56, semantics: 72, device: 80, memory: 88,
+        device_layout: 96, done_with_data: 104, buffer: 112,
+    }
+    ToHost, 16..56 { host_layout: 24, to: 32, capacity: 40, event: 48 }
+    CopyTo, 16..40 { destination: 24, copy: 32 }
 }

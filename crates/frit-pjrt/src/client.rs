@@ -9,7 +9,7 @@ use frit_compile::Settings;
 use frit_types::{Error, Result};
 
 use crate::device::Device;
-use crate::ffi::{Handle, NamedValue, Slice};
+use crate::ffi::{Handle, NamedValue, Slice, layouts};
 use crate::memory::{Kind, Memory};
 use crate::{options, split_folders};
 
@@ -37,9 +37,14 @@ pub struct Create {
 
 /// The Python package creates a client only where Frit is selected, so a bad setting or a missing GPU may fail here.
 pub fn create(args: &mut Create) -> Result<()> {
+    if let Some(processes @ 2..) = args.options.iter().find_map(|option| option.integer_named("num_nodes")) {
+        return Err(Error::Unsupported(format!(
+            "Frit runs in one process, and jax.distributed was initialised with {processes}"
+        )));
+    }
     let folders = args.options.iter().find_map(|option| option.string_named("nvidia_wheels")).unwrap_or_default();
     let settings = Settings::from_env()?;
-    let found = frit::__private::find(&settings, &split_folders(OsStr::from_bytes(folders)))?;
+    let found = frit_devices::find(&settings, &split_folders(OsStr::from_bytes(folders)))?;
     let devices: Vec<_> = found.into_iter().map(Device::new).collect();
     let device_list = devices.iter().map(|device| device.handle()).collect();
     let memory_list = devices.iter().flat_map(|device| Kind::ALL.iter().map(|&kind| device.memory(kind))).collect();
@@ -76,4 +81,10 @@ pub fn default_assignment(args: &mut DefaultAssignment) -> Result<()> {
     // SAFETY: The caller provides `capacity` places.
     unsafe { args.devices.write(args.client.devices[0].found.id) };
     Ok(())
+}
+
+layouts! {
+    Create, 16..72 { options: 16, client: 64 }
+    LookupDevice, 16..40 { id: 24, device: 32 }
+    DefaultAssignment, 16..48 { replicas: 24, partitions: 28, capacity: 32, devices: 40 }
 }

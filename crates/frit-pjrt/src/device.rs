@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use frit::__private::Found;
+use frit_devices::Found;
 use frit_runtime::Pool;
 use frit_types::Result;
 
 use crate::event::{Completion, Waiter};
-use crate::ffi::{Handle, NamedValue, Slice};
+use crate::ffi::{Handle, NamedValue, Slice, layouts};
 use crate::ledger::{Ledger, Running};
 use crate::lock;
 use crate::memory::{Kind, Memory};
@@ -84,7 +84,7 @@ impl Device {
 
     pub fn pool(&self, kind: Kind) -> Result<&Pool> {
         let own = &self.open()?.pool;
-        if kind == Kind::Device || own.device().is_host() { Ok(own) } else { frit::__private::host_memory() }
+        if kind == Kind::Device || own.device().is_host() { Ok(own) } else { frit_devices::host_memory() }
     }
 
     pub fn begin_job(&self) -> Result<Running<'_>> {
@@ -133,4 +133,12 @@ pub struct MemoryStatistics {
     pool_bytes: Figure,
     peak_pool_bytes: Figure,
     peak_allocated_bytes: Figure,
+}
+
+layouts! {
+    MemoryStatistics, 24..208 {
+        peak_bytes_in_use: 32, allocations: 48, largest_allocation: 64, limit: 80, reservations: 96,
+        largest_free_block: 144, pool_bytes: 160, peak_pool_bytes: 176, peak_allocated_bytes: 192,
+    }
+    Figure, 48..64 { is_set: 56 }
 }

@@ -4,8 +4,8 @@
 //! itself: Python states the *terms* of an export, and then asks for the array's address, which is the one question
 //! that jaxlib passes on with the buffer. It gets the address of a tensor instead.
 //!
-//! Work may still be queued on memory when either side lets go of it, so the [`Waiter`](crate::event::Waiter) holds it
-//! until that is done.
+//! Work may still be queued on memory when either side lets go of it. The [`Waiter`](crate::event::Waiter) holds what
+//! Frit has borrowed until Frit's own work is done, and the pool keeps what comes back from a consumer in quarantine.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -20,7 +20,7 @@ use crate::buffer::{self, Buffer, MemoryLayout};
 use crate::client::Client;
 use crate::device::Device;
 use crate::event::Completion;
-use crate::ffi::{Extension, Failure, Handle, Slice, guard};
+use crate::ffi::{Extension, Failure, Handle, Slice, guard, layouts};
 use crate::memory::{Kind, Memory};
 use crate::shape::Shape;
 use crate::{exit, python};
@@ -58,32 +58,6 @@ pub extern "C" fn frit_let_imports_copy(may_copy: bool) {
     MAY_COPY.set(may_copy);
 }
 
-/// A fence that keeps something alive.
-struct Hold<T> {
-    fence: Box<dyn Fence>,
-    _held: T,
-    /// If this is the last reference, it goes on the waiter's thread, where it waits for nothing.
-    _device: Arc<Device>,
-}
-
-impl<T: Send + Sync> Fence for Hold<T> {
-    fn is_reached(&self) -> bool {
-        self.fence.is_reached()
-    }
-
-    fn wait(&self) -> Result<()> {
-        self.fence.wait()
-    }
-}
-
-/// Where there is no fence, either the work is done or the device has failed and will do no more.
-fn drop_after(held: impl Send + Sync + 'static, fence: Option<Box<dyn Fence>>, device: &Arc<Device>) {
-    if let Some(fence) = fence {
-        let hold = Hold { fence, _held: held, _device: device.clone() };
-        device.waiter.watch(&Completion::new(Arc::new(hold)), None, false);
-    }
-}
-
 /// `DLManagedTensor`, followed by what it keeps alive.
 #[repr(C)]
 pub struct Tensor {
@@ -97,8 +71,6 @@ pub struct Tensor {
     context: usize,
     deleter: extern "C" fn(Box<Tensor>),
     lists: (Arc<Shape>, Vec<i64>),
-    owner: Arc<Device>,
-    pool: Pool,
     exposure: Exposure,
 }
 
@@ -121,8 +93,6 @@ pub fn address(buffer: &Buffer) -> Result<u64> {
         context: 0,
         deleter: take_back,
         lists: (shape, strides),
-        owner: buffer.device.clone(),
-        pool: data.pool().clone(),
         exposure,
     })) as u64)
 }
@@ -132,9 +102,8 @@ extern "C" fn take_back(tensor: Box<Tensor>) {
     if exit::has_begun() {
         return std::mem::forget(tensor);
     }
-    let Tensor { owner, pool, exposure, .. } = *tensor;
     _ = guard(|| {
-        drop_after(exposure, pool.device().streams().map(|streams| streams.all_work()).transpose()?, &owner);
+        tensor.exposure.end_after_queued_work();
         Ok(())
     });
 }
@@ -191,7 +160,29 @@ struct Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         self.pool.device().streams().inspect(|streams| streams.forget_addresses());
-        drop_after(self.deleter.take(), self.pool.device().fence().ok().flatten(), &self.device);
+        // Where there is no fence, either the work is done or the device has failed and will do no more.
+        if let Ok(Some(fence)) = self.pool.device().fence() {
+            let hold = Hold { fence, _deleter: self.deleter.take(), _device: self.device.clone() };
+            self.device.waiter.watch(&Completion::new(Arc::new(hold)), None, false);
+        }
+    }
+}
+
+/// A fence that puts off a deleter.
+struct Hold {
+    fence: Box<dyn Fence>,
+    _deleter: Option<Deleter>,
+    /// If this is the last reference, it goes on the waiter's thread, where it waits for nothing.
+    _device: Arc<Device>,
+}
+
+impl Fence for Hold {
+    fn is_reached(&self) -> bool {
+        self.fence.is_reached()
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.fence.wait()
     }
 }
 
@@ -291,3 +282,13 @@ pub static STREAMS: StreamExtension = {
     const STREAM: u32 = 3;
     StreamExtension { base: Extension::of::<StreamExtension>(STREAM), own_stream, hand_over }
 };
+
+layouts! {
+    Import, 16..112 {
+        data: 24, dims: 32, element_type: 48, layout: 56, device: 64, deleter: 72, context: 80, stream: 88, buffer: 96,
+        memory: 104,
+    }
+    StreamExtension, 0..40 { own_stream: 24, hand_over: 32 }
+    OwnStream, 0..24 { device: 8, stream: 16 }
+    HandOver, 0..24 { stream: 8, buffer: 16 }
+}

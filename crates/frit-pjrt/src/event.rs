@@ -15,7 +15,8 @@ use frit_runtime::Fence;
 use frit_types::Result;
 
 use crate::device::Device;
-use crate::ffi::{Failure, Handle, guard};
+use crate::ffi::{Failure, Handle, guard, layouts};
+use crate::promise::Promise;
 use crate::{exit, lock};
 
 /// About what it costs to wake the waiter and be woken by it in turn.
@@ -52,6 +53,7 @@ impl Completion {
 pub enum Event {
     Done(Result<()>),
     Pending { device: Arc<Device>, completion: Completion, urgent: bool },
+    Promised(Promise),
 }
 
 impl Event {
@@ -63,6 +65,7 @@ impl Event {
         match self {
             Self::Done(_) => true,
             Self::Pending { completion, .. } => completion.fence.is_reached(),
+            Self::Promised(promise) => promise.outcome.get().is_some(),
         }
     }
 
@@ -70,6 +73,7 @@ impl Event {
         match self {
             Self::Done(outcome) => outcome.clone(),
             Self::Pending { completion, .. } => completion.fence.wait(),
+            Self::Promised(promise) => promise.outcome.wait().clone(),
         }
     }
 
@@ -78,6 +82,7 @@ impl Event {
             Self::Pending { device, completion, urgent } if !(*urgent && completion.is_imminent()) => {
                 device.waiter.watch(completion, Some(listener), *urgent);
             }
+            Self::Promised(promise) => promise.notify(listener),
             _ => listener.call(self.wait()),
         }
     }
@@ -91,7 +96,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    fn call(self, outcome: Result<()>) {
+    pub fn call(self, outcome: Result<()>) {
         exit::hold_back_news();
         (self.function)(Failure::of(outcome), self.context);
     }
@@ -172,6 +177,11 @@ impl Drop for Waiter {
             _ = waiter.join();
         }
     }
+}
+
+layouts! {
+    OnReady, 16..40 { listener: 24 }
+    Listener, 24..40 { function: 24, context: 32 }
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Compiling programs, and what can be asked about the result.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use frit_compile::{Compiled, Work};
@@ -10,7 +10,7 @@ use frit_types::{ArrayType, Error, Result};
 
 use crate::client::Client;
 use crate::device::Device;
-use crate::ffi::{Counted, Handle, Header, NamedValue, Slice, Text};
+use crate::ffi::{Counted, Handle, Header, NamedValue, Slice, Text, layouts};
 use crate::memory::Kind;
 use crate::options::{self, Options};
 use crate::shape::Shape;
@@ -35,6 +35,7 @@ pub struct Loaded {
     pub result_types: Vec<u32>,
     result_ranks: Vec<usize>,
     result_sizes: Vec<i64>,
+    is_deleted: AtomicBool,
     costs: OnceLock<[NamedValue; 3]>,
 }
 
@@ -106,6 +107,15 @@ pub struct MemoryAnalysis {
 }
 
 impl Loaded {
+    /// It can no longer run. Its memory goes with the last handle.
+    pub fn delete(&self) {
+        self.is_deleted.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.is_deleted.load(Ordering::Relaxed)
+    }
+
     pub fn costs(&self) -> Result<Counted<NamedValue>> {
         let Work { flops, transcendentals, bytes } = self.compiled.work()?;
         Ok(Counted::lend(self.costs.get_or_init(|| {
@@ -205,8 +215,19 @@ fn load(client: &Client, source: Source) -> Result<Executable> {
         result_ranks: results.iter().map(|shape| shape.dims.len()).collect(),
         result_sizes: results.iter().flat_map(|shape| &shape.dims).copied().collect(),
         results,
+        is_deleted: AtomicBool::new(false),
         costs: OnceLock::new(),
     });
     lock(&LIVE).insert(executable.fingerprint.clone(), Arc::downgrade(&executable));
     Ok(executable)
+}
+
+layouts! {
+    MemoryNames, 24..48 { lengths: 40 }
+    ResultDims, 24..48 { sizes: 32, ranks: 40 }
+    Usage, 24..64 { arguments: 32, results: 40, aliased: 48, temporaries: 56 }
+    MemoryAnalysis, 24..120 { host: 64, peak: 104, total: 112 }
+    Code, 0..48 { bytes: 16, format: 32 }
+    Compile, 16..56 { code: 24, options: 32, executable: 48 }
+    Deserialize, 16..64 { stored: 24, executable: 40, options: 48 }
 }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::ptr;
 
 use frit_runtime::Callbacks;
 use frit_types::{Error, Result};
@@ -9,7 +10,7 @@ use frit_types::{Error, Result};
 use crate::buffer::Buffer;
 use crate::event::Event;
 use crate::executable::{Executable, Loaded};
-use crate::ffi::{Handle, Header, Slice};
+use crate::ffi::{Handle, Header, Slice, layouts};
 use crate::memory::{self, Kind};
 use crate::{exit, inspect, python, signal};
 
@@ -45,7 +46,10 @@ pub fn execute(args: &mut Execute) -> Result<()> {
 
 fn run(args: &mut Execute) -> Result<()> {
     let Loaded { compiled, device, donated, results, result_memories, .. } = &**args.executable;
-    let name = &compiled.input.name;
+    let name = &compiled.build.input.name;
+    if args.executable.is_deleted() {
+        return Err(Error::Invalid(format!("the executable {name} has been deleted")));
+    }
     let &[arguments] = &*args.argument_lists else {
         return Err(Error::Unsupported(format!(
             "Frit runs a program on one device, not {}",
@@ -62,6 +66,11 @@ fn run(args: &mut Execute) -> Result<()> {
             arguments.len()
         )));
     }
+    let never_donated = args.options.get().map_or(&[][..], |options| &options.never_donated);
+    let is_donated = |position: usize| donated[position] && !never_donated.contains(&(position as i64));
+    if donated.contains(&true) {
+        check_donations(name, &arguments, is_donated)?;
+    }
     signal::listen(python::ctrl_c_raises);
     let (ctrl_c, job) = (signal::watch(), device.begin_job()?);
     let pool = device.pool(Kind::Device)?;
@@ -74,13 +83,8 @@ fn run(args: &mut Execute) -> Result<()> {
         let data = argument.data()?;
         inputs.push(if argument.kind == Kind::Device { data } else { memory::bring(data, pool)? });
     }
-    // This leaves `inputs` with the only reference to a donated buffer, unless it is also another argument.
-    let never_donated = args.options.get().map_or(&[][..], |options| &options.never_donated);
-    for ((position, argument), &donated) in (0..).zip(arguments.iter()).zip(donated) {
-        if donated && !never_donated.contains(&position) {
-            argument.delete();
-        }
-    }
+    // This leaves `inputs` with the only reference to a donated buffer, unless another array shares its memory.
+    (0..arguments.len()).filter(|&position| is_donated(position)).for_each(|position| arguments[position].delete());
 
     let call_back: &mut Callbacks = &mut |id, args, results| {
         let outcome = python::call_back(id, args, results);
@@ -117,4 +121,28 @@ fn run(args: &mut Execute) -> Result<()> {
         unsafe { args.events.write(Handle::new(Event::new(device, end.plain, false))) };
     }
     Ok(())
+}
+
+/// A donated array may be only one of a call's arguments. The errors start with XLA's words, which programs look for.
+fn check_donations(name: &str, arguments: &[Handle<Buffer>], is_donated: impl Fn(usize) -> bool) -> Result<()> {
+    let mut uses: Vec<_> = arguments.iter().map(|argument| ptr::from_ref::<Buffer>(argument)).zip(0..).collect();
+    uses.sort_unstable();
+    for &[(_, first), (_, second)] in uses.array_windows().filter(|[a, b]| a.0 == b.0) {
+        let fault = match (is_donated(first), is_donated(second)) {
+            (false, false) => continue,
+            (true, true) => "donate the same buffer twice",
+            (false, true) => "donate a buffer which is also used by the same call",
+            (true, false) => "use a buffer that was previously donated in the same call",
+        };
+        return Err(Error::Invalid(format!(
+            "Attempt to {fault}: the flattened arguments {first} and {second} of {name} are one array. Pass a copy as \
+             one of them"
+        )));
+    }
+    Ok(())
+}
+
+layouts! {
+    ExecuteOptions, 0..72 { launch_id: 48, never_donated: 56 }
+    Execute, 16..72 { options: 24, argument_lists: 32, arguments: 48, result_lists: 56, events: 64 }
 }

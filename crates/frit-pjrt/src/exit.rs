@@ -71,7 +71,7 @@ pub fn enter_python<T>(call: impl FnOnce() -> T) -> T {
     }
     hold_back();
     let trap = Trap;
-    let result = call();
+    let result = frit_runtime::with_callers_floats(call);
     std::mem::forget(trap);
     result
 }

@@ -12,9 +12,24 @@ use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
+use frit_runtime::with_default_floats;
 use frit_types::{Error, Result};
 
 use crate::exit;
+
+/// Makes a test of a module's structs against the figures of PJRT's header. Each is given the bytes that it covers in
+/// the C struct, and the offsets of its fields there.
+macro_rules! layouts {
+    ($($ty:ty, $start:literal..$($end:literal)? { $($field:ident: $offset:literal),* $(,)? })*) => {
+        #[test]
+        fn structs_are_laid_out_as_in_c() {$(
+            $(assert_eq!(size_of::<$ty>(), $end - $start, stringify!($ty));)?
+            let offsets = [$(std::mem::offset_of!($ty, $field)),*].map(|offset| offset + $start);
+            assert_eq!(offsets, [$($offset),*], stringify!($ty));
+        )*}
+    };
+}
+pub(crate) use layouts;
 
 #[repr(C)]
 pub struct Header {
@@ -133,6 +148,7 @@ pub struct NamedValue {
 
 impl NamedValue {
     const STRING: u32 = 0;
+    const INTEGER: u32 = 1;
     const INTEGERS: u32 = 2;
     const FLOAT: u32 = 3;
 
@@ -148,6 +164,10 @@ impl NamedValue {
     pub const fn integers(name: &'static str, values: &'static [i64]) -> Self {
         let value = Slice { start: values.as_ptr().cast(), len: values.len() };
         Self { header: Header::of::<Self>(), name: text(name), kind: Self::INTEGERS, value }
+    }
+
+    pub fn integer_named(&self, name: &str) -> Option<i64> {
+        (self.kind == Self::INTEGER && *self.name == *name.as_bytes()).then(|| self.value.start.addr() as i64)
     }
 
     pub fn string_named(&self, name: &str) -> Option<&[u8]> {
@@ -247,9 +267,9 @@ impl Failure {
     }
 }
 
-/// Turns a panic into an error, so that it ends one call and not the user's process.
+/// Runs Frit's side of a call. A panic becomes an error, so that it ends one call and not the user's process.
 pub fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
+    catch_unwind(AssertUnwindSafe(|| with_default_floats(body))).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
 }
 
 /// Runs the body of the entry point `name`.
@@ -264,8 +284,10 @@ pub unsafe fn enter<Fields>(
     Failure::of(guard(|| {
         // SAFETY: The caller vouches for the header.
         let size = unsafe { (*args).size }.next_multiple_of(align_of::<Header>());
-        if size < size_of::<Header>() + size_of::<Fields>() {
-            return Err(Error::Unsupported(format!("this jaxlib is too old for Frit: PJRT_{name} lacks arguments")));
+        let needed = size_of::<Header>() + size_of::<Fields>();
+        if size < needed {
+            let lack = format!("PJRT_{name} needs {needed} bytes of arguments, and has {size}");
+            return Err(Error::Unsupported(format!("this jaxlib is too old for Frit: {lack}")));
         }
         // SAFETY: The caller vouches for the fields, and the struct is long enough to hold them.
         body(unsafe { &mut *args.add(1).cast() })
@@ -293,11 +315,29 @@ pub fn get<T, A>(question: impl FnOnce(&T) -> A) -> impl FnOnce(&mut Query<T, A>
     ask(|object| Ok(question(object)))
 }
 
+/// For work whose failure jaxlib would abort on, and can do without. A panic has printed its message already.
+pub fn regardless(work: impl FnOnce()) {
+    _ = catch_unwind(AssertUnwindSafe(work));
+}
+
 /// The body of every entry point that takes back what [`Handle::new`] gave.
 pub fn destroy<T>(handle: &mut Handle<T>) -> Result<()> {
     if !handle.0.is_null() && !exit::has_begun() {
         // SAFETY: The API lets the caller destroy only objects that it was given, and each of them once.
-        drop(unsafe { Box::from_raw(handle.0.cast_mut()) });
+        let object = unsafe { Box::from_raw(handle.0.cast_mut()) };
+        regardless(|| drop(object));
     }
     Ok(())
+}
+
+layouts! {
+    Header, 0..16 { size: 0, extensions: 8 }
+    Extension, 0..24 { kind: 8, next: 16 }
+    NamedValue, 0..56 { name: 16, kind: 32, value: 40 }
+    Slice<u8>, 24..40 { start: 24, len: 32 }
+    Counted<u8>, 24..40 { len: 24, start: 32 }
+    Lent<u8>, 24..56 { items: 24, owner: 40, free: 48 }
+    Query<Failure, u32>, 16..32 { object: 16, answer: 24 }
+    Failure, 0.. { methods: 0 }
+    FailureMethods, 0..56 { instance_size: 8, extensions: 16, destroy: 24, message: 32, code: 40, for_each_payload: 48 }
 }

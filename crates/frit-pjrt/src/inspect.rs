@@ -75,7 +75,7 @@ pub unsafe extern "C" fn frit_inspect(
 }
 
 fn describe(Loaded { compiled, device, .. }: &Loaded, measured: Option<&Timings>) -> Result<Value> {
-    let (name, device) = (&compiled.input.name, &device.found.kind);
+    let (name, device) = (&compiled.build.input.name, &device.found.kind);
     let Explanation { kernels, launches, mut notes, timings } = compiled.explain()?;
     let kernel = |KernelSummary { id, name, scope, blocks, block_threads, source, boundary, bytes, report }| {
         let (runs, seconds) =
@@ -97,7 +97,9 @@ fn describe(Loaded { compiled, device, .. }: &Loaded, measured: Option<&Timings>
         notes.extend(measured.map(|timings| format!("{library} spent {:.2?} on `{routine}`.", timings.calls[id].1)));
     }
     let timings: Vec<_> = timings.iter().map(|(stage, time)| (stage, time.as_secs_f64())).collect();
+    let fallbacks: Vec<_> = compiled.executable.schedule().fallbacks.iter().map(|fallback| fallback.name()).collect();
     Ok(json!({
-            "name": name, "device": device, "kernels": kernels, "launches": launches, "notes": notes, "timings": timings,
+        "name": name, "device": device, "kernels": kernels, "launches": launches, "notes": notes, "timings": timings,
+        "fallbacks": fallbacks,
     }))
 }

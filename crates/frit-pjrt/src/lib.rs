@@ -14,11 +14,14 @@ mod inspect;
 mod ledger;
 mod memory;
 mod options;
+mod promise;
 mod python;
 mod reference;
 mod shape;
 mod signal;
 mod stored;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::OsStr;
 use std::path::PathBuf;

@@ -8,7 +8,7 @@ use frit_types::{Error, Result, named_enum};
 
 use crate::buffer::staging;
 use crate::device::Device;
-use crate::ffi::{Handle, Header};
+use crate::ffi::{Handle, Header, layouts};
 use crate::lock;
 
 named_enum! {
@@ -97,3 +97,8 @@ static METHODS: Methods = {
     }
     Methods { header: Header::of::<Methods>(), instance_size: size_of::<usize>(), attached, attach }
 };
+
+layouts! {
+    Memory, 0.. { methods: 0 }
+    Methods, 0..40 { instance_size: 16, attached: 24, attach: 32 }
+}

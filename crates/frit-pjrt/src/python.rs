@@ -99,11 +99,11 @@ pub unsafe extern "C" fn frit_main(
         let args: Vec<_> = Slice::from_raw(argv, argc).iter().filter_map(|&arg| string(arg)).collect();
         (args, string(nvidia_wheels).unwrap_or_default(), string(jax))
     };
-    let host = frit::__private::Host {
+    let host = frit_command::Host {
         nvidia_wheels: split_folders(folders),
         jax: jax.map(|found| found.to_string_lossy().into()),
     };
-    guard(|| Ok(frit::__private::command(args, &host))).unwrap_or(PANICKED)
+    guard(|| Ok(frit_command::command(args, &host))).unwrap_or(PANICKED)
 }
 
 /// # Safety

@@ -42,13 +42,13 @@ impl Shape {
 /// Where an array's elements lie, in bytes from its first. Dimensions that run on from one another are merged, so a
 /// dense row-major array is a single run.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Layout {
+pub struct HostLayout {
     /// Sizes and strides, outermost first.
     dims: Vec<(usize, isize)>,
     run_bytes: usize,
 }
 
-impl Layout {
+impl HostLayout {
     /// `dims` are sizes and strides, outermost first.
     pub fn new(element_bytes: usize, dims: impl Iterator<Item = (usize, isize)>) -> Self {
         let mut dims: Vec<_> = dims.filter(|&(size, _)| size != 1).collect();
@@ -101,7 +101,7 @@ impl Layout {
 mod tests {
     use super::*;
 
-    fn gather(layout: &Layout, count: usize) -> Vec<u8> {
+    fn gather(layout: &HostLayout, count: usize) -> Vec<u8> {
         let from: Vec<u8> = (0..layout.extent().len() as u8).collect();
         let mut to = vec![0; count];
         layout.gather(&from, &mut to);
@@ -110,22 +110,22 @@ mod tests {
 
     #[test]
     fn dense_and_empty_arrays_are_one_run() {
-        assert!(Layout::new(4, [(2, 12), (1, 999), (3, 4)].into_iter()).is_dense());
-        assert_eq!(Layout::new(4, [(2, 0), (0, 0)].into_iter()).extent(), 0..0);
+        assert!(HostLayout::new(4, [(2, 12), (1, 999), (3, 4)].into_iter()).is_dense());
+        assert_eq!(HostLayout::new(4, [(2, 0), (0, 0)].into_iter()).extent(), 0..0);
     }
 
     #[test]
     fn strides_may_be_negative_or_zero() {
-        assert_eq!(gather(&Layout::new(1, [(2, -3), (2, 1)].into_iter()), 4), [3, 4, 0, 1]);
-        assert_eq!(gather(&Layout::new(1, [(2, 1), (2, 0)].into_iter()), 4), [0, 0, 1, 1]);
+        assert_eq!(gather(&HostLayout::new(1, [(2, -3), (2, 1)].into_iter()), 4), [3, 4, 0, 1]);
+        assert_eq!(gather(&HostLayout::new(1, [(2, 1), (2, 0)].into_iter()), 4), [0, 0, 1, 1]);
     }
 
     #[test]
     fn a_host_layout_may_be_column_major() {
         let ty = ArrayType::new(DType::U8, &[2, 3]);
-        assert!(Layout::transposing(&ty, &[1, 0]).unwrap().is_dense());
-        assert_eq!(gather(&Layout::transposing(&ty, &[0, 1]).unwrap(), 6), [0, 3, 1, 4, 2, 5]);
-        assert!(Layout::transposing(&ty, &[1, 1]).is_err());
+        assert!(HostLayout::transposing(&ty, &[1, 0]).unwrap().is_dense());
+        assert_eq!(gather(&HostLayout::transposing(&ty, &[0, 1]).unwrap(), 6), [0, 3, 1, 4, 2, 5]);
+        assert!(HostLayout::transposing(&ty, &[1, 1]).is_err());
     }
 
     #[test]

@@ -13,6 +13,13 @@ use crate::{Buffer, HostCall, Loading, Pool};
 /// Every allocation starts at a multiple of this, and is asked for in multiples of it.
 pub const ALIGNMENT: usize = 256;
 
+/// The size of the host's pages.
+#[allow(unsafe_code)]
+pub fn page_bytes() -> usize {
+    // SAFETY: The call takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// An address in a device's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[repr(transparent)]
@@ -48,7 +55,8 @@ pub trait Device: Send + Sync {
     /// Fails with `Error::OutOfMemory`, after which the device still works.
     fn allocate(&self, bytes: usize) -> Result<DevicePtr>;
 
-    /// Gives back a whole allocation, once queued work is done with it.
+    /// Gives back a whole allocation, once queued work is done with it. A [host](Self::is_host) also takes any run of
+    /// [pages](page_bytes) that it has allocated.
     fn free(&self, ptr: DevicePtr, bytes: usize);
 
     /// Free and total bytes, where the device knows them.
@@ -95,9 +103,9 @@ pub trait Device: Send + Sync {
     /// while other threads wait inside the device; [`crate::Pool::interrupt`] also stops loops on the host.
     fn interrupt(&self) -> Result<()>;
 
-    /// Says that a trip of a counted loop has ended, so that what was queued is likely to come again. A device that
-    /// has much work ahead of it may wait here.
-    fn end_trip(&self) -> Result<()> {
+    /// Says that an iteration of a counted loop has ended, so that what was queued is likely to come again. A device
+    /// that has much work ahead of it may wait here.
+    fn end_iteration(&self) -> Result<()> {
         Ok(())
     }
 }
@@ -113,8 +121,8 @@ pub trait Streams {
     /// Lets go of the addresses that past work has used, since another library may be about to free some.
     fn forget_addresses(&self);
 
-    /// The end of the work that is queued now in any stream.
-    fn all_work(&self) -> Result<Box<dyn Fence>>;
+    /// Waits for the work that is queued now in any stream. Every other call to the device may have to wait too.
+    fn wait_for_all(&self) -> Result<()>;
 }
 
 /// Kernels that are ready to run on the device that loaded them. It may be dropped while launches are queued.

@@ -1,5 +1,6 @@
 //! Running a schedule.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use cranelift_entity::{EntityRef, SecondaryMap};
@@ -7,7 +8,9 @@ use frit_kernel::{CallId, KernelId, Schedule, Slot, Step};
 use frit_types::{ArrayType, Error, Result};
 
 use crate::pool::Constants;
-use crate::{Buffer, Callable, DevicePtr, KernelReport, Loading, Module, Pool, Watch};
+use crate::{
+    Buffer, Callable, DevicePtr, KernelReport, Loading, Module, Pool, Watch, with_callers_floats, with_default_floats,
+};
 
 /// An array in the host's memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +20,8 @@ pub struct HostArray {
 }
 
 /// Serves a program's callbacks: given an id and the arguments, it overwrites the data of the results. It runs on the
-/// thread that called [`Executable::run`], with no lock held, so it may itself run programs.
+/// thread that called [`Executable::run`], in its floating-point mode and with no lock held, so it may itself run
+/// programs.
 pub type Callbacks<'a> = dyn FnMut(u64, &[HostArray], &mut [HostArray]) -> Result<()> + 'a;
 
 /// The [`Callbacks`] of a caller that has none.
@@ -38,14 +42,14 @@ const LARGEST_SHOWN: usize = 5;
 /// A schedule whose kernels and constants are on a device. Any number of threads may run it at once.
 pub struct Executable {
     pool: Pool,
-    schedule: Schedule,
+    schedule: Arc<Schedule>,
     module: Box<dyn Module>,
     calls: Vec<Box<dyn Callable>>,
     constants: Constants,
 }
 
 impl Executable {
-    pub fn load(pool: &Pool, schedule: Schedule, loading: &Loading) -> Result<Self> {
+    pub fn load(pool: &Pool, schedule: Arc<Schedule>, loading: &Loading) -> Result<Self> {
         let module = pool.device().load(schedule.kernels.values().as_slice(), loading)?;
         let calls = schedule.calls.values().map(|call| pool.device().prepare(call)).collect::<Result<_>>()?;
         let constants = Constants::upload(pool, &schedule)?;
@@ -56,7 +60,7 @@ impl Executable {
         &self.pool
     }
 
-    pub fn schedule(&self) -> &Schedule {
+    pub fn schedule(&self) -> &Arc<Schedule> {
         &self.schedule
     }
 
@@ -85,7 +89,7 @@ impl Executable {
         callbacks: &mut Callbacks<'_>,
         timings: Option<&mut Timings>,
     ) -> Result<Vec<Buffer>> {
-        let Schedule { slots, params, constants, steps, results, .. } = &self.schedule;
+        let Schedule { slots, params, constants, steps, results, .. } = &*self.schedule;
         if args.len() != params.len() {
             return Err(Error::Invalid(format!("the program takes {} arguments, not {}", params.len(), args.len())));
         }
@@ -108,7 +112,7 @@ impl Executable {
         for ((slot, _), constant) in constants.iter().zip(self.constants.buffers(&self.pool, &self.schedule)?) {
             run.set(*slot, constant);
         }
-        run.steps(steps)?;
+        with_default_floats(|| run.steps(steps))?;
         // A result may be one of the arguments, but must not follow what another library writes there.
         let own = |buffer: &Buffer| if buffer.is_exposed() { buffer.copy() } else { Ok(buffer.clone()) };
         results.iter().map(|&slot| own(run.get(slot)?)).collect()
@@ -140,7 +144,7 @@ impl Run<'_, '_> {
     /// Gives a slot a new buffer, or says what is using the memory.
     fn fill(&mut self, slot: Slot, buffer: Result<Buffer>) -> Result<()> {
         let Err(Error::OutOfMemory(mut message)) = buffer else { return buffer.map(|buffer| self.set(slot, buffer)) };
-        let Schedule { slots, params, locations, .. } = &self.executable.schedule;
+        let Schedule { slots, params, locations, .. } = &*self.executable.schedule;
         let describe = |slot: Slot| {
             let (ty, place) = (&slots[slot].ty, &locations[slots[slot].loc]);
             match params.iter().position(|&param| param == slot) {
@@ -201,10 +205,10 @@ impl Run<'_, '_> {
                     let Executable { pool, calls, .. } = self.executable;
                     timed(self.executable, total, || calls[call.index()].run(pool, &args, &results))?;
                 }
-                Step::Repeat { trips, body } => {
-                    for _ in 0..*trips {
+                Step::Repeat { iterations, body } => {
+                    for _ in 0..*iterations {
                         self.steps(body)?;
-                        self.executable.pool.device().end_trip()?;
+                        self.executable.pool.device().end_iteration()?;
                     }
                 }
                 Step::While { head, condition, body } => loop {
@@ -241,7 +245,7 @@ impl Run<'_, '_> {
         self.watch.check()?;
         let zeros = |&slot| HostArray { ty: self.ty(slot).clone(), data: vec![0; self.ty(slot).bytes()] };
         let mut arrays: Vec<HostArray> = results.iter().map(zeros).collect();
-        (self.callbacks)(id, &args, &mut arrays)?;
+        with_callers_floats(|| (self.callbacks)(id, &args, &mut arrays))?;
         for (&slot, array) in results.iter().zip(arrays) {
             assert_eq!(array.data.len(), self.ty(slot).bytes(), "a callback keeps the sizes of its results");
             self.set(slot, self.executable.pool.upload(&array.data)?);

@@ -1,14 +1,10 @@
 //! Calls to the libraries that are built in, which work in the host's memory.
 
-mod products;
+mod matmuls;
 mod routines;
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::thread;
-
 use frit_library::Threads;
-use frit_types::{Convolution, Problem, Product, Result};
+use frit_types::{Convolution, Matmul, Problem, Result};
 
 use self::routines::Routines;
 use crate::{Buffer, Callable, Pool, Watch};
@@ -17,7 +13,7 @@ pub struct HostCall(Work);
 
 enum Work {
     Routines(Routines),
-    Product(Product),
+    Matmul(Matmul),
     Convolution(Convolution),
 }
 
@@ -25,7 +21,7 @@ impl HostCall {
     pub fn new(problem: &Problem) -> Self {
         Self(match problem {
             Problem::Routine(sized) => Work::Routines(Routines::new(sized)),
-            Problem::Product(product) => Work::Product(*product),
+            Problem::Matmul(matmul) => Work::Matmul(*matmul),
             Problem::Convolution(convolution) => Work::Convolution(convolution.clone()),
         })
     }
@@ -42,8 +38,8 @@ impl HostCall {
         };
         match &self.0 {
             Work::Routines(routines) => return routines.solve(args, results, threads, watch),
-            Work::Product(product) => products::multiply(product, args, results[0], &watchful),
-            Work::Convolution(convolution) => products::convolve(convolution, args, results[0], &watchful),
+            Work::Matmul(matmul) => matmuls::multiply(matmul, args, results[0], &watchful),
+            Work::Convolution(convolution) => matmuls::convolve(convolution, args, results[0], &watchful),
         }
         watch.check()
     }
@@ -66,23 +62,7 @@ impl Callable for HostCall {
     }
 }
 
-/// The [`Threads`] of a caller that keeps none. All calls in the process together start no more than the machine has.
+/// The [`Threads`] of a caller that keeps none.
 fn on_new_threads(count: usize, work: &(dyn Fn() + Sync)) {
-    static LIMIT: OnceLock<usize> = OnceLock::new();
-    static STARTED: AtomicUsize = AtomicUsize::new(0);
-    let spare = *LIMIT.get_or_init(|| thread::available_parallelism().map_or(0, |threads| threads.get() - 1));
-    let wanted = |started: usize| (count - 1).min(spare - started);
-    let helpers = wanted(STARTED.update(Relaxed, Relaxed, |started| started + wanted(started)));
-    let taken = AtomicUsize::new(0);
-    let take_turns = || {
-        while taken.fetch_add(1, Relaxed) < count {
-            work();
-        }
-    };
-    thread::scope(|scope| {
-        // A thread that cannot be started leaves its turns to the others.
-        (0..helpers).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, take_turns));
-        take_turns();
-    });
-    STARTED.fetch_sub(helpers, Relaxed);
+    frit_workers::map(0..count, count, |_| work());
 }

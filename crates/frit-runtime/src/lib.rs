@@ -2,6 +2,7 @@
 
 mod device;
 mod execute;
+mod floats;
 mod host_call;
 mod interrupts;
 mod loading;
@@ -9,8 +10,9 @@ mod pool;
 #[cfg(test)]
 mod tests;
 
-pub use device::{ALIGNMENT, Callable, Device, DevicePtr, Fence, KernelReport, Module, Streams};
+pub use device::{ALIGNMENT, Callable, Device, DevicePtr, Fence, KernelReport, Module, Streams, page_bytes};
 pub use execute::{Callbacks, Executable, HostArray, Timings, no_callbacks};
+pub use floats::{with_callers_floats, with_default_floats};
 pub use host_call::HostCall;
 pub use interrupts::{Interrupts, Watch};
 pub use loading::{CodeFile, Loading};

@@ -1,6 +1,6 @@
 //! The pool and the executor, on a device whose kernels are three fixed operations on an `i32`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use frit_kernel::{Kernel, KernelId, Launch, Schedule, Scope, Slot, SlotInfo, Step, Target};
@@ -22,6 +22,9 @@ struct Memory {
     extension: usize,
     is_busy: bool,
     rests: usize,
+    /// The pages that are allocated, if it is a host.
+    pages: Option<BTreeSet<u64>>,
+    waits_for_all: usize,
 }
 
 #[derive(Clone)]
@@ -33,6 +36,10 @@ impl Fake {
     }
 }
 
+fn pages(start: DevicePtr, bytes: usize) -> impl Iterator<Item = u64> {
+    (start.0..start.0 + bytes as u64).step_by(page_bytes())
+}
+
 impl Device for Fake {
     fn kind(&self) -> &str {
         "a fake"
@@ -42,6 +49,14 @@ impl Device for Fake {
         &self.1
     }
 
+    fn is_host(&self) -> bool {
+        self.with(|memory| memory.pages.is_some())
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<DevicePtr> {
         if bytes > self.memory().unwrap().0 {
             return Err(Error::OutOfMemory("full".into()));
@@ -49,13 +64,19 @@ impl Device for Fake {
         self.with(|memory| {
             memory.allocations += 1;
             let ptr = DevicePtr(memory.allocations << 32);
-            memory.sizes.insert(ptr, bytes);
+            match &mut memory.pages {
+                Some(all) => all.extend(pages(ptr, bytes)),
+                None => _ = memory.sizes.insert(ptr, bytes),
+            }
             Ok(ptr)
         })
     }
 
     fn free(&self, ptr: DevicePtr, bytes: usize) {
-        assert_eq!(self.with(|memory| memory.sizes.remove(&ptr)), Some(bytes));
+        self.with(|memory| match &mut memory.pages {
+            Some(all) => assert!(pages(ptr, bytes).all(|page| all.remove(&page))),
+            None => assert_eq!(memory.sizes.remove(&ptr), Some(bytes)),
+        });
     }
 
     fn memory(&self) -> Option<(usize, usize)> {
@@ -95,6 +116,23 @@ impl Device for Fake {
     }
 
     fn interrupt(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Streams for Fake {
+    fn own(&self) -> usize {
+        0
+    }
+
+    fn hand_over(&self, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn forget_addresses(&self) {}
+
+    fn wait_for_all(&self) -> Result<()> {
+        self.with(|memory| memory.waits_for_all += 1);
         Ok(())
     }
 }
@@ -187,7 +225,7 @@ fn load(pool: &Pool, steps: Vec<Step>) -> Executable {
     let slots = [DType::I32, DType::I32, DType::I32, DType::Bool].map(slot).into_iter().collect();
     let constants = vec![(ten, 10i32.to_ne_bytes().into())];
     let schedule = Schedule { slots, params: vec![x], constants, steps, results: vec![x], ..Schedule::default() };
-    Executable::load(pool, schedule, &Loading::default()).unwrap()
+    Executable::load(pool, schedule.into(), &Loading::default()).unwrap()
 }
 
 fn launch(kernel: u32, from: Slot, to: Slot) -> Step {
@@ -212,7 +250,7 @@ fn a_counted_loop_alternates_between_two_buffers() {
     let [x, y, _, _] = slots();
     let (_, pool) = open();
     let body = vec![Step::Allocate(y), launch(INCREMENT, x, y), Step::Assign { to: vec![x, y], from: vec![y, x] }];
-    let executable = load(&pool, vec![Step::Repeat { trips: 1000, body }]);
+    let executable = load(&pool, vec![Step::Repeat { iterations: 1000, body }]);
     assert_eq!(call(&pool, &executable, 5, &mut no_callbacks), Ok(1005));
     assert_eq!(pool.statistics().peak_bytes_in_use, 3 * ALIGNMENT);
 }
@@ -289,7 +327,7 @@ fn an_interrupt_ends_the_loops_that_are_running_and_no_later_one() {
     let [x, _, _, _] = slots();
     let (_, pool) = open();
     let body = vec![launch(INCREMENT, x, x), Step::Callback { id: 0, args: vec![], results: vec![] }];
-    let executable = load(&pool, vec![Step::Repeat { trips: 5, body }]);
+    let executable = load(&pool, vec![Step::Repeat { iterations: 5, body }]);
     let mut calls = 0;
     let mut interrupt = |_, _: &[HostArray], _: &mut [HostArray]| {
         calls += 1;
@@ -376,4 +414,82 @@ fn a_busy_pool_gives_stale_memory_to_a_full_device() {
     assert_eq!(work(), (2 + 128 + 96, 3));
     device.allocate(700 * MIB).unwrap();
     assert_eq!(work(), (2 + 96, 4));
+}
+
+/// A buffer that another library has held and let go of.
+fn lent_out(buffer: Buffer) -> Buffer {
+    buffer.expose().end_after_queued_work();
+    buffer
+}
+
+#[test]
+fn what_a_consumer_had_is_reused_only_after_a_wait_for_all_streams() {
+    let (device, pool) = open();
+    let waits = || device.with(|memory| memory.waits_for_all);
+    let mut returned = BTreeMap::new();
+    for _ in 0..100 {
+        let buffer = lent_out(pool.allocate(64 << 10).unwrap());
+        assert!(buffer.is_shared(), "nothing may write it in place");
+        assert!(returned.insert(buffer.ptr(), waits()).is_none_or(|then| then < waits()));
+    }
+    // The ninth takes the quarantine past its 512 KiB.
+    assert_eq!((returned.len(), waits(), pool.statistics().bytes_in_use), (9, 11, 0));
+}
+
+#[test]
+fn a_full_device_or_a_quiet_spell_ends_the_quarantine() {
+    let ((device, pool), sweeper) = (open(), &mut Sweeper::default());
+    drop(lent_out(pool.allocate(4).unwrap()));
+    drop(pool.allocate(CAPACITY).unwrap());
+
+    let lender = Arc::new(());
+    drop((lent_out(pool.allocate(4).unwrap()), lent_out(pool.borrow(DevicePtr(256), 4, lender.clone()))));
+    assert_eq!((held_after(3, sweeper, &pool), Arc::strong_count(&lender)), (2 * MIB, 2));
+    assert_eq!((held_after(1, sweeper, &pool), Arc::strong_count(&lender)), (0, 1));
+    assert_eq!(device.with(|memory| memory.waits_for_all), 2);
+}
+
+fn open_host() -> (Fake, Pool) {
+    let (device, _) = open();
+    device.with(|memory| (memory.pages, memory.extension) = (Some(BTreeSet::new()), 4096 * MIB));
+    (device.clone(), Pool::new(Arc::new(device)))
+}
+
+#[test]
+fn a_host_stays_near_its_peak_and_a_steady_loop_stops_allocating() {
+    let (device, pool) = open_host();
+    let round = || {
+        let mut live: Vec<Buffer> = Vec::new();
+        for step in 1..60 {
+            let (new, end) = (pool.allocate((step * step * 37 % 101 + 1) * MIB).unwrap(), |buffer: &Buffer| {
+                buffer.ptr().0 + buffer.bytes() as u64
+            });
+            assert!(live.iter().all(|old| end(old) <= new.ptr().0 || end(&new) <= old.ptr().0));
+            live.push(new);
+            if live.len() > 4 {
+                live.swap_remove(step % 5);
+            }
+        }
+        device.with(|memory| memory.allocations)
+    };
+    let allocations = [(); 8].map(|()| round());
+    assert_eq!(allocations[3], allocations[7], "{allocations:?}");
+    let Statistics { peak_bytes_held, peak_bytes_in_use, .. } = pool.statistics();
+    assert!(peak_bytes_held <= peak_bytes_in_use * 3 / 2 + 65 * MIB);
+    drop(pool);
+    assert_eq!(device.with(|memory| memory.pages.take()), Some(BTreeSet::new()));
+}
+
+#[test]
+fn a_busy_host_forgets_an_old_peak() {
+    let ((_, pool), sweeper) = (open_host(), &mut Sweeper::default());
+    let executable = load(&pool, vec![]);
+    drop(pool.allocate(512 * MIB).unwrap());
+    let held = [(); 10].map(|()| {
+        drop(pool.allocate(8 * MIB).unwrap());
+        sweeper.tick(&pool);
+        assert_eq!(call(&pool, &executable, 1, &mut no_callbacks), Ok(1));
+        pool.statistics().bytes_held / MIB
+    });
+    assert_eq!((held[8], held[9]), (2 + 512, 12 + 64));
 }

@@ -5,7 +5,7 @@
 
 use cranelift_entity::SecondaryMap;
 use frit_kernel::{
-    Address, Atomic, Exchange, Expr, Factor, Kernel, Mem, Operand, Reg, Stmt, Target, Team, Tile, Transfer, Ty, Var,
+    Address, AsyncCopy, Atomic, Exchange, Expr, Kernel, Mem, MmaType, Operand, Reg, Stmt, Target, Team, Tile, Ty, Var,
 };
 
 use crate::lanes::{self, Compute, LANES, Row, RowId};
@@ -35,7 +35,7 @@ pub enum Instruction {
         from: Pointer,
         transposed: bool,
     },
-    Multiply(Box<Multiply>),
+    Mma(Box<Mma>),
     Check {
         inside: RowId,
         origin: u32,
@@ -94,10 +94,10 @@ pub struct Copy {
     pub reads: RowId,
 }
 
-pub struct Multiply {
-    pub factor: Factor,
+pub struct Mma {
+    pub mma_type: MmaType,
     pub to: Vec<RowId>,
-    pub sums: Vec<RowId>,
+    pub accumulators: Vec<RowId>,
     pub steps: Vec<[Matrix; 2]>,
 }
 
@@ -127,7 +127,7 @@ impl Action {
 pub struct Program {
     pub kernel: Kernel,
     pub cooperative: bool,
-    /// The warps in a warp group.
+    /// The warps in a warpgroup.
     pub group: usize,
     pub code: Vec<Instruction>,
     /// A fresh register file, with the constants in place.
@@ -143,7 +143,7 @@ pub fn decode(kernel: &Kernel, target: &Target) -> Program {
         program: Program {
             kernel: kernel.clone(),
             cooperative: kernel.is_cooperative(),
-            group: target.matrix_units.and_then(|units| units.group).unwrap_or(1),
+            group: target.tensor_cores.and_then(|units| units.warpgroup).unwrap_or(1),
             code: vec![],
             rows: vec![[0; LANES]; 2],
             accessed: SecondaryMap::new(),
@@ -234,7 +234,7 @@ impl Decoder<'_> {
                 };
                 self.access(action, address, &[value], Some(self.regs[to]))
             }
-            Stmt::Copy(Transfer { to, from, cells, when, reads }) => {
+            Stmt::Copy(AsyncCopy { to, from, cells, when, reads }) => {
                 let (to, from) = (self.pointer(to, Kind::Write), self.pointer(from, Kind::Read));
                 Instruction::Copy(Box::new(Copy { to, from, cells, when: self.regs[when], reads: self.regs[reads] }))
             }
@@ -242,17 +242,16 @@ impl Decoder<'_> {
             Stmt::LoadMatrices { ref to, address, transposed } => {
                 Instruction::LoadMatrices { to: self.rows(to), from: self.pointer(address, Kind::Read), transposed }
             }
-            Stmt::Multiply(ref multiply) => {
-                let steps =
-                    multiply.steps.iter().map(|step| step.each_ref().map(|operand| self.matrix(operand))).collect();
-                let (to, sums) = (self.rows(&multiply.to), self.rows(&multiply.sums));
-                Instruction::Multiply(Box::new(Multiply { factor: multiply.factor, to, sums, steps }))
+            Stmt::Mma(ref mma) => {
+                let steps = mma.steps.iter().map(|step| step.each_ref().map(|operand| self.matrix(operand))).collect();
+                let (to, accumulators) = (self.rows(&mma.to), self.rows(&mma.accumulators));
+                Instruction::Mma(Box::new(Mma { mma_type: mma.mma_type, to, accumulators, steps }))
             }
             Stmt::Check { inside, origin } => Instruction::Check { inside: self.regs[inside], origin },
             Stmt::Shuffle { to, value, lane, width } => {
                 Instruction::Shuffle { to: self.regs[to], value: self.regs[value], lane: self.regs[lane], width }
             }
-            // The simulator is so slow that it looks for an interrupt on every trip of every loop.
+            // The simulator is so slow that it looks for an interrupt on every iteration of every loop.
             Stmt::Poll => return,
             Stmt::Barrier(team) => Instruction::Barrier(team),
             Stmt::EndUnless(holds) => Instruction::EndUnless(self.regs[holds]),
@@ -266,7 +265,7 @@ impl Decoder<'_> {
                 code[middle] = Instruction::Else { join: code.len() };
                 Instruction::Join
             }
-            Stmt::Loop { ref head, condition, ref body } => {
+            Stmt::Loop { ref head, condition, ref body, .. } => {
                 self.program.code.push(Instruction::Loop);
                 let start = self.program.code.len();
                 let head_rows = self.stmts(head);

@@ -19,7 +19,7 @@ struct Allocation {
 
 /// A byte in a live allocation. It is valid until the next allocation is freed.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct HeapByte {
     pub allocation: usize,
     pub offset: usize,
 }
@@ -65,12 +65,12 @@ impl Heap {
     }
 
     /// Finds `size` bytes at `ptr`, or says what is wrong with them.
-    pub fn find(&self, DevicePtr(address): DevicePtr, size: usize) -> Result<Place, String> {
+    pub fn find(&self, DevicePtr(address): DevicePtr, size: usize) -> Result<HeapByte, String> {
         let before = self.allocations.partition_point(|allocation| allocation.start <= address).checked_sub(1);
         let found = before.and_then(|allocation| {
             let Allocation { start, bytes } = &self.allocations[allocation];
             let offset = (address - start) as usize;
-            Some((Place { allocation, offset }, bytes.len().checked_sub(offset)?))
+            Some((HeapByte { allocation, offset }, bytes.len().checked_sub(offset)?))
         });
         match found {
             Some((place, room)) if size <= room => Ok(place),
@@ -81,7 +81,7 @@ impl Heap {
     }
 
     /// From `place` to the end of its allocation.
-    pub fn tail(&mut self, place: Place) -> &mut [u8] {
+    pub fn tail(&mut self, place: HeapByte) -> &mut [u8] {
         &mut self.allocations[place.allocation].bytes[place.offset..]
     }
 

@@ -1,17 +1,18 @@
 //! Pure operations on a whole warp. Each opcode and type gets its own copy of the lane loop, in which the compiler
 //! reduces [`eval`] to the few instructions that apply.
 
-use frit_kernel::{Binary, Cast, Expr, Factor, Ty, Unary, eval};
+use frit_kernel::{Binary, Cast, Expr, MmaType, Ty, Unary, eval};
 use frit_types::Direction;
 
-/// The widest warp that can be simulated.
+/// The lanes that are computed together, and the widest warp that can be simulated.
 pub const LANES: usize = 32;
+pub const MAX_LANES: usize = 2 * LANES;
 
 /// One value in each lane.
 pub type Row = [u64; LANES];
 
 /// One bit for each lane.
-pub type Mask = u32;
+pub type Mask = u64;
 
 /// The number of a row in a warp's register file.
 pub type RowId = u32;
@@ -22,15 +23,60 @@ pub type Compute = fn(&mut [Row], &[RowId; 4]);
 
 pub fn active(mut mask: Mask) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
-        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize % LANES);
+        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize % MAX_LANES);
         mask &= mask.wrapping_sub(1);
         lane
     })
 }
 
-/// The lanes in which a predicate holds.
-pub fn ballot(row: &Row) -> Mask {
-    row.iter().rev().fold(0, |mask, &bit| mask << 1 | (bit & 1) as Mask)
+/// A warp's register file. One that is wider than a row has a second *bank* of rows for its upper lanes.
+pub struct Registers {
+    pub low: Vec<Row>,
+    high: Vec<Row>,
+}
+
+impl Registers {
+    pub fn new(rows: &[Row], width: u32) -> Self {
+        Self { low: rows.into(), high: if width as usize > LANES { rows.into() } else { vec![] } }
+    }
+
+    #[inline]
+    pub fn for_banks(&mut self, work: impl Fn(&mut [Row])) {
+        work(&mut self.low);
+        if !self.high.is_empty() {
+            work(&mut self.high);
+        }
+    }
+
+    #[inline]
+    pub fn get(&self, row: RowId, lane: usize) -> u64 {
+        (if lane < LANES { &self.low } else { &self.high })[row as usize][lane % LANES]
+    }
+
+    #[inline]
+    pub fn set(&mut self, row: RowId, lane: usize, value: u64) {
+        (if lane < LANES { &mut self.low } else { &mut self.high })[row as usize][lane % LANES] = value;
+    }
+
+    /// A function of each lane's value. Lanes that the warp lacks get 0.
+    #[inline]
+    pub fn map(&self, row: RowId, f: impl Fn(u64) -> usize) -> [usize; MAX_LANES] {
+        let mut results = [0; MAX_LANES];
+        for (results, values) in results.chunks_mut(LANES).zip(self.banks(row)) {
+            results.copy_from_slice(&values.map(&f));
+        }
+        results
+    }
+
+    /// The lanes in which a predicate holds.
+    pub fn ballot(&self, row: RowId) -> Mask {
+        let of_bank = |values: &Row| values.iter().rev().fold(0, |mask, &bit| mask << 1 | bit & 1);
+        self.banks(row).enumerate().fold(0, |mask, (bank, values)| mask | of_bank(values) << (LANES * bank))
+    }
+
+    fn banks(&self, row: RowId) -> impl Iterator<Item = &Row> {
+        [&self.low[row as usize]].into_iter().chain(self.high.get(row as usize))
+    }
 }
 
 #[inline(always)]
@@ -100,8 +146,8 @@ pub fn compute(expr: Expr, from: Ty, ty: Ty) -> Option<Compute> {
         }
         Expr::Fma(..) if ty == Ty::F32 => lanewise!(fma_f32),
         Expr::Fma(..) => lanewise!(|a, b, c| eval::fma(Ty::F64, a, b, c)),
-        Expr::Pair(factor, ..) => {
-            specialise!(OP: Factor[F16 BF16 TF32 F64] = factor => lanewise!(|a, b, _| eval::pair(OP, a, b)))
+        Expr::Pair(mma_type, ..) => {
+            specialise!(OP: MmaType[F16 BF16 TF32 F64] = mma_type => lanewise!(|a, b, _| eval::pair(OP, a, b)))
         }
         Expr::Select(..) => lanewise!(|condition, a, b| b ^ ((a ^ b) & condition.wrapping_neg())),
         Expr::Cast(cast, _) => specialise!(FROM: Ty = from => specialise!(TO: Ty = ty => specialise!(

@@ -132,7 +132,7 @@ impl Device for SimDevice {
 
     fn load(&self, kernels: &[Kernel], loading: &Loading) -> Result<Box<dyn Module>> {
         let Target { warp, max_block_threads, .. } = self.target;
-        if warp as usize > lanes::LANES || max_block_threads > races::MAX_BLOCK_THREADS {
+        if warp as usize > lanes::MAX_LANES || max_block_threads > races::MAX_BLOCK_THREADS {
             let message = format!("cannot simulate warps of {warp} lanes in blocks of {max_block_threads} threads");
             return Err(Error::Unsupported(message));
         }

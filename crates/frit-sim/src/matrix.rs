@@ -1,11 +1,11 @@
-//! Matrix units, and the copies that feed them.
+//! Tensor cores, and the copies that feed them.
 
-use frit_kernel::{Factor, Mem, Tile, eval};
+use frit_kernel::{Mem, MmaType, Tile, eval};
 
 use crate::Fault;
-use crate::decode::{Copy, Matrix, Multiply, Pointer};
+use crate::decode::{Copy, Matrix, Mma, Pointer};
 use crate::heap::poison;
-use crate::lanes::{LANES, Mask, RowId, active, ballot};
+use crate::lanes::{LANES, MAX_LANES, Mask, RowId, active};
 use crate::memory::{Memories, Shared, Touch};
 use crate::races::Kind;
 use crate::warp::Warp;
@@ -13,13 +13,13 @@ use crate::warp::Warp;
 /// The most terms in one step.
 const DEPTH: usize = 16;
 
-/// A row of a left factor, or a column of a right one.
+/// A row of a left operand, or a column of a right one.
 type Line = [f64; DEPTH];
 
 /// A copy that has been started and not yet awaited.
 pub struct InFlight {
     mem: Mem,
-    cells: [usize; LANES],
+    cells: [usize; MAX_LANES],
     count: usize,
     mask: Mask,
     data: [[u8; 16]; LANES],
@@ -29,9 +29,8 @@ impl Warp {
     /// The destination is written twice, now with garbage and at the wait with the data. So any access between the two
     /// races, or reads garbage.
     pub fn start_copy(&mut self, copy: &Copy, memories: &mut Memories, shared: &mut Shared) -> Result<(), Fault> {
-        let (mask, count, sources) =
-            (self.mask & ballot(&self.rows[copy.when as usize]), copy.cells, self.cells(copy.from));
-        let (reading, width) = (mask & ballot(&self.rows[copy.reads as usize]), memories.cell_bytes(copy.from.mem));
+        let (mask, count, sources) = (self.mask & self.rows.ballot(copy.when), copy.cells, self.cells(copy.from));
+        let (reading, width) = (mask & self.rows.ballot(copy.reads), memories.cell_bytes(copy.from.mem));
         let touch = Touch { kind: Kind::Read, mem: copy.from.mem, cells: &sources, count, mask: reading };
         let (source, mut data) = (memories.touch(touch, self, shared)?, [[0; 16]; LANES]);
         for lane in active(reading) {
@@ -71,52 +70,52 @@ impl Warp {
         shared: &mut Shared,
     ) -> Result<(), Fault> {
         let (cells, width) = (self.cells(from), memories.cell_bytes(from.mem));
-        let mask = Mask::MAX >> (LANES - 8 * to.len());
+        let mask = (1 << (8 * to.len())) - 1;
         let touch = Touch { kind: Kind::Read, mem: from.mem, cells: &cells, count: 16 / width, mask };
         let bytes = memories.touch(touch, self, shared)?;
         for (matrix, &row) in to.iter().enumerate() {
             let half = |line: usize, column: usize| half(bytes, cells[8 * matrix + line] * width / 2 + column);
             let element = |line, column| if transposed { half(column, line) } else { half(line, column) };
-            self.rows[row as usize] =
+            self.rows.low[row as usize] =
                 std::array::from_fn(|lane| element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16);
         }
         Ok(())
     }
 
-    pub fn multiply(&mut self, multiply: &Multiply, memories: &mut Memories, shared: &mut Shared) -> Result<(), Fault> {
-        let &Multiply { factor, ref to, ref sums, ref steps } = multiply;
+    pub fn mma(&mut self, mma: &Mma, memories: &mut Memories, shared: &mut Shared) -> Result<(), Fault> {
+        let &Mma { mma_type, ref to, ref accumulators, ref steps } = mma;
         let group = memories.program.group;
         let first_row = 16 * (self.first_thread as usize / LANES % group);
-        let mut totals: Vec<_> = sums.iter().map(|&row| self.rows[row as usize]).collect();
+        let mut totals: Vec<_> = accumulators.iter().map(|&row| self.rows.low[row as usize]).collect();
         for [left, right] in steps {
             let mut lines = |matrix: &Matrix, wanted: std::ops::Range<usize>| match matrix {
-                Matrix::Fragment(rows) => Ok(self.fragment(factor, rows, wanted.len())),
-                Matrix::Tile(at, tile) => self.tile(factor, *at, tile, wanted, memories, shared),
+                Matrix::Fragment(rows) => Ok(self.fragment(mma_type, rows, wanted.len())),
+                Matrix::Tile(at, tile) => self.tile(mma_type, *at, tile, wanted, memories, shared),
             };
-            let (rows, columns) = (lines(left, first_row..first_row + 16)?, lines(right, 0..2 * sums.len())?);
+            let (rows, columns) = (lines(left, first_row..first_row + 16)?, lines(right, 0..2 * accumulators.len())?);
             for (i, total) in totals.iter_mut().enumerate() {
                 for (lane, bits) in total.iter_mut().enumerate() {
                     let (row, column) =
                         (&rows[lane / 4 + 8 * (i / 2 % 2)], &columns[8 * (i / 4) + 2 * (lane % 4) + i % 2]);
-                    let terms = row.iter().zip(column).take(factor.depth());
+                    let terms = row.iter().zip(column).take(mma_type.depth());
                     *bits = eval::from_float(
-                        factor.sum(),
-                        terms.fold(eval::float(factor.sum(), *bits), |sum, (a, b)| sum + a * b),
+                        mma_type.accumulator(),
+                        terms.fold(eval::float(mma_type.accumulator(), *bits), |sum, (a, b)| sum + a * b),
                     );
                 }
             }
         }
-        to.iter().zip(totals).for_each(|(&row, total)| self.rows[row as usize] = total);
+        to.iter().zip(totals).for_each(|(&row, total)| self.rows.low[row as usize] = total);
         Ok(())
     }
 
-    fn fragment(&self, factor: Factor, rows: &[RowId], count: usize) -> Vec<Line> {
+    fn fragment(&self, mma_type: MmaType, rows: &[RowId], count: usize) -> Vec<Line> {
         let (mut lines, halves) = (vec![[0.0; DEPTH]; count], count / 8);
-        let (per_word, bits) = (4usize.div_ceil(factor.cell().bytes()), 8 * factor.cell().bytes());
+        let (per_word, bits) = (4usize.div_ceil(mma_type.cell().bytes()), 8 * mma_type.cell().bytes());
         for (i, &row) in rows.iter().enumerate() {
-            for (lane, &word) in self.rows[row as usize].iter().enumerate() {
+            for (lane, &word) in self.rows.low[row as usize].iter().enumerate() {
                 let line = &mut lines[lane / 4 + 8 * (i % halves)][per_word * (lane % 4 + 4 * (i / halves))..];
-                (0..per_word).for_each(|k| line[k] = eval::factor(factor, word >> (bits * k)));
+                (0..per_word).for_each(|k| line[k] = eval::mma_type(mma_type, word >> (bits * k)));
             }
         }
         lines
@@ -124,7 +123,7 @@ impl Warp {
 
     fn tile(
         &self,
-        factor: Factor,
+        mma_type: MmaType,
         at: Pointer,
         tile: &Tile,
         wanted: std::ops::Range<usize>,
@@ -132,7 +131,7 @@ impl Warp {
         shared: &mut Shared,
     ) -> Result<Vec<Line>, Fault> {
         let starts = self.cells(at);
-        if starts != [starts[0]; LANES] || starts[0] % (8 * tile.width) >= tile.width {
+        if starts[..LANES] != [starts[0]; LANES] || starts[0] % (8 * tile.width) >= tile.width {
             return Err(
                 format!("{} names a tile that is not uniform, or not in the first of 8 lines", self.thread(0)).into()
             );
@@ -143,14 +142,16 @@ impl Warp {
         for runs in runs.map(|(line, term)| cell(line, term)).collect::<Vec<_>>().chunks(LANES) {
             let cells = std::array::from_fn(|lane| runs[lane % runs.len()]);
             memories.touch(
-                Touch { kind: Kind::Read, mem: at.mem, cells: &cells, count: 8, mask: Mask::MAX },
+                Touch { kind: Kind::Read, mem: at.mem, cells: &cells, count: 8, mask: (1 << LANES) - 1 },
                 self,
                 shared,
             )?;
         }
         let bytes =
             memories.touch(Touch { kind: Kind::Read, mem: at.mem, cells: &starts, count: 8, mask: 0 }, self, shared)?;
-        Ok(wanted.map(|line| std::array::from_fn(|term| eval::factor(factor, half(bytes, cell(line, term))))).collect())
+        Ok(wanted
+            .map(|line| std::array::from_fn(|term| eval::mma_type(mma_type, half(bytes, cell(line, term)))))
+            .collect())
     }
 }
 

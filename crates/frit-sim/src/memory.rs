@@ -6,15 +6,15 @@ use frit_runtime::DevicePtr;
 
 use crate::Fault;
 use crate::decode::{Access, Action, Pointer, Program};
-use crate::heap::{Heap, Place, poison};
-use crate::lanes::{LANES, Mask, Row, active};
+use crate::heap::{Heap, HeapByte, poison};
+use crate::lanes::{MAX_LANES, Mask, Registers, RowId, active};
 use crate::races::{Event, Kind, Region, Shadow, Time};
 use crate::warp::Warp;
 
 /// Where a memory lies. Outside global memory only `place.offset` counts.
 #[derive(Clone, Copy, Default)]
 struct View {
-    place: Place,
+    place: HeapByte,
     /// The records of global memory that the kernel writes.
     region: Option<Region>,
     /// The view's byte offset in its region, and the logarithm of the bytes in a granule.
@@ -194,7 +194,7 @@ impl<'a> Memories<'a> {
             Touch { kind: access.action.kind(), mem, cells: &cells, count: access.values.len(), mask: warp.mask };
         let (mut bytes, mut lane_stride) = (self.touch(touch, warp, shared)?, 0);
         if memory.space == Space::Local {
-            lane_stride = warp.local.len() / LANES;
+            lane_stride = warp.local.len() / warp.width as usize;
             bytes = &mut warp.local[local_offset..];
         }
 
@@ -207,15 +207,7 @@ impl<'a> Memories<'a> {
         };
         let offsets = std::array::from_fn(|lane| cells[lane].wrapping_mul(width).wrapping_add(lane * lane_stride));
         for (position, &row) in access.values.iter().enumerate() {
-            transfer(
-                access,
-                &memory,
-                &mut bytes[position * width..],
-                &offsets,
-                &mut warp.rows,
-                row as usize,
-                warp.mask,
-            );
+            transfer(access, &memory, &mut bytes[position * width..], &offsets, &mut warp.rows, row, warp.mask);
         }
         Ok(())
     }
@@ -224,15 +216,15 @@ impl<'a> Memories<'a> {
 pub struct Touch<'a> {
     pub kind: Kind,
     pub mem: Mem,
-    pub cells: &'a [usize; LANES],
+    pub cells: &'a [usize; MAX_LANES],
     pub count: usize,
     pub mask: Mask,
 }
 
 impl Warp {
     /// The cell that each lane points at.
-    pub fn cells(&self, Pointer { index, index_ty, offset, .. }: Pointer) -> [usize; LANES] {
-        self.rows[index as usize].map(|index| eval::signed(index_ty, index).wrapping_add(offset) as usize)
+    pub fn cells(&self, Pointer { index, index_ty, offset, .. }: Pointer) -> [usize; MAX_LANES] {
+        self.rows.map(index, |index| eval::signed(index_ty, index).wrapping_add(offset) as usize)
     }
 }
 
@@ -241,9 +233,9 @@ fn transfer<const N: usize>(
     access: &Access,
     memory: &Memory,
     bytes: &mut [u8],
-    offsets: &[usize; LANES],
-    rows: &mut [Row],
-    row: usize,
+    offsets: &[usize; MAX_LANES],
+    rows: &mut Registers,
+    row: RowId,
     mask: Mask,
 ) {
     let read = |bytes: &[u8], lane: usize| {
@@ -255,17 +247,17 @@ fn transfer<const N: usize>(
         bytes[offsets[lane]..][..N].copy_from_slice(&value.to_le_bytes()[..N]);
     };
     match access.action {
-        Action::Load => active(mask).for_each(|lane| rows[row][lane] = read(bytes, lane)),
-        Action::Store => active(mask).for_each(|lane| write(bytes, lane, rows[row][lane])),
+        Action::Load => active(mask).for_each(|lane| rows.set(row, lane, read(bytes, lane))),
+        Action::Store => active(mask).for_each(|lane| write(bytes, lane, rows.get(row, lane))),
         action => active(mask).for_each(|lane| {
-            let (old, value) = (read(bytes, lane), rows[row][lane]);
+            let (old, value) = (read(bytes, lane), rows.get(row, lane));
             let new = match action {
                 Action::Atomic(op) => eval::binary(combiner(op), memory.cell.ty(), old, value),
-                Action::SwapIfEqual(expected) if rows[expected as usize][lane] == old => value,
+                Action::SwapIfEqual(expected) if rows.get(expected, lane) == old => value,
                 _ => old,
             };
             write(bytes, lane, new);
-            access.before.into_iter().for_each(|before| rows[before as usize][lane] = old);
+            access.before.into_iter().for_each(|before| rows.set(before, lane, old));
         }),
     }
 }

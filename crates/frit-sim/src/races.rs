@@ -12,7 +12,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::lanes::{LANES, Mask, active};
+use crate::lanes::{MAX_LANES, Mask, active};
 
 const THREAD_BITS: u32 = 10;
 pub const MAX_BLOCK_THREADS: u32 = 1 << THREAD_BITS;
@@ -20,7 +20,7 @@ pub const MAX_BLOCK_THREADS: u32 = 1 << THREAD_BITS;
 /// Block numbers wrap around beyond this, which can hide a race but cannot invent one.
 const ID_BITS: u32 = 26;
 const LEVEL_BITS: u32 = 5;
-const LANE_LEVELS: usize = LANES.ilog2() as usize;
+const LANE_LEVELS: usize = MAX_LANES.ilog2() as usize;
 
 pub type Time = u64;
 
@@ -77,14 +77,15 @@ impl Record {
 }
 
 /// When the threads of one warp last passed a barrier of each level.
-#[derive(Default)]
 pub struct History {
-    lanes: [[Time; LANES]; LANE_LEVELS],
+    lanes: [[Time; MAX_LANES]; LANE_LEVELS],
     pub block: Time,
     pub grid: Time,
 }
 
 impl History {
+    pub const START: Self = Self { lanes: [[0; MAX_LANES]; LANE_LEVELS], block: 0, grid: 0 };
+
     pub fn pass_lanes(&mut self, width: u32, mask: Mask, time: Time) {
         for level in &mut self.lanes[..width.ilog2() as usize] {
             active(mask).for_each(|lane| level[lane] = time);

@@ -6,7 +6,7 @@ use frit_runtime::Watch;
 use crate::Fault;
 use crate::decode::{BLOCK, Instruction, Program, THREAD};
 use crate::heap::poison;
-use crate::lanes::{LANES, Mask, Row, active, ballot};
+use crate::lanes::{LANES, Mask, Registers, RowId, active};
 use crate::matrix::InFlight;
 use crate::memory::{Memories, Shared};
 use crate::races::{History, ThreadId};
@@ -21,7 +21,7 @@ pub enum Stop {
 pub struct Warp {
     pub block: u32,
     pub first_thread: u32,
-    pub rows: Vec<Row>,
+    pub rows: Registers,
     /// Each lane's local memory in turn.
     pub local: Vec<u8>,
     pub mask: Mask,
@@ -31,7 +31,7 @@ pub struct Warp {
     /// The unfinished copies, each with the number of its batch, and the number of batches so far.
     pub copies: Vec<(usize, InFlight)>,
     pub batches: usize,
-    width: u32,
+    pub width: u32,
     /// The lanes that have not ended.
     alive: Mask,
     pc: usize,
@@ -49,10 +49,10 @@ fn heed(watch: Watch) -> Result<(), Fault> {
 
 impl Warp {
     pub fn new(program: &Program, first_thread: u32, width: u32) -> Self {
-        let mut rows = program.rows.clone();
-        rows[THREAD as usize] = std::array::from_fn(|lane| u64::from(first_thread) + lane as u64);
-        let local = vec![0; program.kernel.local_bytes() * LANES];
-        let (mask, history) = (low_lanes(width), History::default());
+        let mut rows = Registers::new(&program.rows, width);
+        (0..width).for_each(|lane| rows.set(THREAD, lane as usize, (first_thread + lane).into()));
+        let local = vec![0; program.kernel.local_bytes() * width as usize];
+        let (mask, history) = (low_lanes(width), History::START);
         Self {
             block: 0,
             first_thread,
@@ -74,7 +74,7 @@ impl Warp {
     pub fn restart(&mut self, block: u32) {
         (self.block, self.pc) = (block, 0);
         (self.mask, self.alive) = (low_lanes(self.width), low_lanes(self.width));
-        self.rows[BLOCK as usize] = [block.into(); LANES];
+        self.rows.for_banks(|rows| rows[BLOCK as usize] = [block.into(); LANES]);
         poison(&mut self.local);
     }
 
@@ -93,12 +93,12 @@ impl Warp {
         while let Some(instruction) = program.code.get(self.pc) {
             self.pc += 1;
             match *instruction {
-                Instruction::Compute(compute, ref rows) => compute(&mut self.rows, rows),
-                Instruction::Set { to, from } if self.mask != Mask::MAX => {
-                    active(self.mask).for_each(|lane| self.rows[to as usize][lane] = self.rows[from as usize][lane]);
+                Instruction::Compute(compute, ref ids) => self.rows.for_banks(|rows| compute(rows, ids)),
+                Instruction::Set { to, from } if self.mask != low_lanes(self.width) => {
+                    active(self.mask).for_each(|lane| self.rows.set(to, lane, self.rows.get(from, lane)));
                 }
                 Instruction::Get { to, from } | Instruction::Set { to, from } => {
-                    self.rows[to as usize] = self.rows[from as usize];
+                    self.rows.for_banks(|rows| rows[to as usize] = rows[from as usize]);
                 }
                 Instruction::Access(ref access) => memories.access(access, self, shared)?,
                 Instruction::Copy(ref copy) => self.start_copy(copy, memories, shared)?,
@@ -107,23 +107,20 @@ impl Warp {
                     self.require_whole(self.width, || "a load of matrices".into())?;
                     self.load_matrices(to, from, transposed, memories, shared)?;
                 }
-                Instruction::Multiply(ref multiply) => {
+                Instruction::Mma(ref mma) => {
                     self.require_whole(self.width, || "a product of matrices".into())?;
-                    self.multiply(multiply, memories, shared)?;
+                    self.mma(mma, memories, shared)?;
                 }
                 Instruction::Check { inside, origin } => {
                     self.origin = Some(origin);
-                    if self.mask & !ballot(&self.rows[inside as usize]) != 0 {
+                    if self.mask & !self.rows.ballot(inside) != 0 {
                         return Err(Fault {
                             finding: "an access that is out of bounds and not masked off".into(),
                             origin: self.origin,
                         });
                     }
                 }
-                Instruction::Shuffle { to, value, lane, width } => {
-                    self.rows[to as usize] =
-                        self.shuffle(&self.rows[value as usize], &self.rows[lane as usize], width)?;
-                }
+                Instruction::Shuffle { to, value, lane, width } => self.shuffle(to, value, lane, width)?,
                 Instruction::Barrier(team) => {
                     let width = if let Team::Lanes(width) = team { width } else { self.width };
                     self.require_whole(width, || format!("a {team} barrier"))?;
@@ -133,18 +130,18 @@ impl Warp {
                     self.history.pass_lanes(width, self.mask, memories.shadow.tick());
                 }
                 Instruction::EndUnless(holds) => {
-                    self.alive &= ballot(&self.rows[holds as usize]);
+                    self.alive &= self.rows.ballot(holds);
                     self.continue_with(self.alive, program.code.len());
                 }
                 Instruction::If { condition, otherwise } => {
-                    let taken = self.mask & ballot(&self.rows[condition as usize]);
+                    let taken = self.mask & self.rows.ballot(condition);
                     self.saved.push((self.mask, self.mask & !taken));
                     self.continue_with(taken, otherwise);
                 }
                 Instruction::Else { join } => self.continue_with(self.saved.last().expect("a branch is open").1, join),
                 Instruction::Loop => self.saved.push((self.mask, 0)),
                 Instruction::While { condition, join } => {
-                    self.continue_with(self.mask & ballot(&self.rows[condition as usize]), join);
+                    self.continue_with(self.mask & self.rows.ballot(condition), join);
                 }
                 Instruction::Jump(pc) => {
                     heed(watch)?;
@@ -166,22 +163,21 @@ impl Warp {
         }
     }
 
-    fn shuffle(&self, values: &Row, sources: &Row, width: u32) -> Result<Row, Fault> {
+    fn shuffle(&mut self, to: RowId, values: RowId, sources: RowId, width: u32) -> Result<(), Fault> {
         self.require_whole(width, || format!("a shuffle of {width} lanes"))?;
-        let mut result = [0; LANES];
         for lane in active(self.mask) {
-            let source = sources[lane];
+            let source = self.rows.get(sources, lane);
             if source >= width.into() || self.alive & 1 << (lane & !(width as usize - 1) | source as usize) == 0 {
                 return Err(format!("{} shuffles from lane {} of {width}", self.thread(lane), source as i32).into());
             }
-            result[lane] = values[lane & !(width as usize - 1) | source as usize];
+            self.rows.set(to, lane, self.rows.get(values, lane & !(width as usize - 1) | source as usize));
         }
-        Ok(result)
+        Ok(())
     }
 
     /// Each aligned run of `width` lanes must be wholly active or wholly idle, but for those that have ended.
     fn require_whole(&self, width: u32, what: impl Fn() -> String) -> Result<(), Fault> {
-        if self.mask == Mask::MAX {
+        if self.mask == low_lanes(self.width) {
             return Ok(());
         }
         for team in (0..self.width).step_by(width as usize).map(|first| low_lanes(width) << first & self.alive) {

@@ -22,8 +22,11 @@ struct Plant<'a> {
 
 impl Plant<'_> {
     /// The cell `op(id, operand)`.
+    /// The index goes through a variable, or the verifier would find a stray access before the simulator could.
     fn cell(&mut self, op: Binary, operand: i64) -> Address {
-        Address { mem: self.mem, index: self.b.binary_imm(op, self.id, operand), offset: 0 }
+        let index = self.b.binary_imm(op, self.id, operand);
+        let hidden = self.b.var(index);
+        Address { mem: self.mem, index: self.b.get(hidden), offset: 0 }
     }
 
     fn read(&mut self, op: Binary, operand: i64) {

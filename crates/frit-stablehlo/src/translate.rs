@@ -31,8 +31,8 @@ fn called_elementwise(target: &[u8]) -> Option<OpKind> {
     UnaryOp::from_name(name).map(OpKind::Unary).or_else(|| BinaryOp::from_name(name).map(OpKind::Binary))
 }
 
-/// The ops that carry over without attributes. The accuracy that a `_v2` function may ask for is not read: Frit has
-/// one routine for each function.
+/// The ops that carry over without attributes. The accuracy that a `_v2` function may ask for is not read: the
+/// lowering rules of `python/frit/_jax/accuracy.py` have met it or refused it.
 fn plain(name: &str) -> Option<OpKind> {
     use BinaryOp::*;
     use OpKind::{Binary, Unary};
@@ -278,6 +278,9 @@ impl Translation<'_> {
 
     fn logistic(&mut self) -> Result<OpKind> {
         let [x] = self.fixed_operands()?;
+        if self.program.types[x].dtype.is_float() {
+            return Ok(OpKind::Unary(UnaryOp::Logistic));
+        }
         let one = self.emit(OpKind::Constant(Literal::from_bits(DType::I32, [1])), &[], ArrayType::scalar(DType::I32));
         let one = self.convert(one, self.program.types[x].dtype);
         let one = self.spread(one)?;
@@ -353,7 +356,7 @@ impl Translation<'_> {
         self.operands = self.factors(sides)?[..].into();
         let batch = [tables.dims(left_batch)?, tables.dims(right_batch)?];
         let contracting = [tables.dims(left_sum)?, tables.dims(right_sum)?];
-        Ok(OpKind::Dot(Box::new(DotDims { batch, contracting, precision })))
+        Ok(OpKind::Dot(Box::new(DotDims { batch, contracting, precision, repeatable: false })))
     }
 
     /// The higher of the precisions that a product asks for its two operands.

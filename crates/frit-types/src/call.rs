@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ArrayType, Convolution, DType, Product, Routine, SizedRoutine};
+use crate::{ArrayType, Convolution, DType, Matmul, Routine, SizedRoutine};
 
 crate::named_enum! {
     #[derive(Serialize, Deserialize)]
@@ -16,10 +16,10 @@ impl Library {
     pub fn has(self, problem: &Problem) -> bool {
         match (self, problem) {
             (_, Problem::Routine(sized)) => self.has_routine(sized.routine),
-            (Self::Faer, Problem::Product(product)) => !product.gelu,
+            (Self::Faer, Problem::Matmul(matmul)) => !matmul.gelu,
             (Self::Faer, Problem::Convolution(_)) => true,
             // In double precision a bias would be a second kernel.
-            (Self::CuBlasLt, Problem::Product(product)) => !(product.bias && product.arithmetic.result == DType::F64),
+            (Self::CuBlasLt, Problem::Matmul(matmul)) => !(matmul.bias && matmul.arithmetic.result == DType::F64),
             (Self::CuDnn, Problem::Convolution(Convolution { arithmetic, axes, .. })) => {
                 arithmetic.operands == arithmetic.result && axes.len() <= 3 && axes.iter().all(|axis| axis.is_even())
             }
@@ -51,7 +51,7 @@ pub struct Call {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Problem {
     Routine(SizedRoutine),
-    Product(Product),
+    Matmul(Matmul),
     Convolution(Convolution),
 }
 
@@ -59,7 +59,7 @@ impl Problem {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Routine(sized) => sized.routine.name(),
-            Self::Product(_) => "product",
+            Self::Matmul(_) => "matmul",
             Self::Convolution(_) => "convolution",
         }
     }
@@ -68,7 +68,7 @@ impl Problem {
     pub fn operations(&self) -> usize {
         match self {
             Self::Routine(sized) => sized.operations(),
-            Self::Product(product) => product.sizes.multiplications().saturating_mul(2),
+            Self::Matmul(matmul) => matmul.sizes.multiplications().saturating_mul(2),
             Self::Convolution(convolution) => convolution.sizes().multiplications().saturating_mul(2),
         }
     }
@@ -78,7 +78,7 @@ impl Problem {
     pub fn signature(&self) -> Option<[Vec<ArrayType>; 2]> {
         match self {
             Self::Routine(sized) => sized.signature(),
-            Self::Product(product) => product.signature(),
+            Self::Matmul(matmul) => matmul.signature(),
             Self::Convolution(convolution) => convolution.signature(),
         }
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Arithmetic, ArrayType, Dims, ProductSizes};
+use crate::{Arithmetic, ArrayType, Dims, MatmulSizes};
 
 crate::named_enum! {
     /// One of the three arrays of a convolution.
@@ -75,10 +75,10 @@ impl Convolution {
         Role::ALL.iter().copied().filter(|&role| role != self.wanted)
     }
 
-    /// The product of the input's patches and the filter.
-    pub fn sizes(&self) -> ProductSizes {
+    /// The matmul of the input's patches and the filter.
+    pub fn sizes(&self) -> MatmulSizes {
         let (rows, terms) = (self.images * self.places(Role::Output), self.inputs * self.places(Role::Filter));
-        ProductSizes { batch: self.groups, rows, columns: self.outputs, terms }
+        MatmulSizes { batch: self.groups, rows, columns: self.outputs, terms }
     }
 
     pub(crate) fn signature(&self) -> Option<[Vec<ArrayType>; 2]> {

@@ -4,9 +4,10 @@ mod call;
 mod convolution;
 mod dtype;
 mod error;
+pub mod lex;
 mod location;
+mod matmul;
 mod ops;
-mod product;
 mod routine;
 mod sized_routine;
 
@@ -19,8 +20,8 @@ pub use convolution::{Axis, Convolution, Role};
 pub use dtype::{Class, DType};
 pub use error::{Error, Result};
 pub use location::{Frame, Loc, Location, Locations};
+pub use matmul::{Arithmetic, Matmul, MatmulOperand, MatmulSizes, gelu};
 pub use ops::{BinaryOp, Direction, UnaryOp};
-pub use product::{Arithmetic, Factor, Product, ProductSizes, gelu};
 pub use routine::{Routine, TriangularSolve};
 pub use sized_routine::SizedRoutine;
 

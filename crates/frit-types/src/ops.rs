@@ -10,9 +10,13 @@ crate::named_enum! {
         Floor = "floor", Ceil = "ceil", RoundEven = "round_even", RoundAway = "round_away",
         Sqrt = "sqrt", Rsqrt = "rsqrt", Cbrt = "cbrt",
         Exp = "exp", Exp2 = "exp2",
-/// `Exp2` whose subnormal results may be zero, which is quicker.
-FlushedExp2 = "flushed_exp2", Expm1 = "expm1", Log = "log", Log2 = "log2", Log1p = "log1p",
-        Sin = "sin", Cos = "cos", Tan = "tan", Tanh = "tanh", Erf = "erf",
+        /// `Exp2` whose subnormal results may be zero, which is quicker.
+        FlushedExp2 = "flushed_exp2", Expm1 = "expm1", Log = "log", Log2 = "log2", Log1p = "log1p",
+        Sin = "sin", Cos = "cos", Tan = "tan", Tanh = "tanh", Erf = "erf", Erfc = "erfc", Logistic = "logistic",
+        /// The logarithm of the gamma function's absolute value.
+        Lgamma = "lgamma",
+        /// The derivative of `Lgamma`. It is `-1 / x` at a zero, and NaN at the other poles.
+        Digamma = "digamma",
     }
 }
 

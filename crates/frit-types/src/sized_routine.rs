@@ -12,11 +12,11 @@ use crate::{ArrayType, DType, Dims, Routine};
 /// - An [iterative](Routine::is_iterative) routine is given only finite numbers.
 /// - A routine that [can fail](Self::can_fail) has one more result: a *status* for each member of the batch. Unless
 ///   that is zero, the member's other results are undefined.
-/// - No transform is divided by the number of points. cuFFT is given only spectra that a real signal can have.
+/// - No FFT is divided by the number of points. cuFFT is given only spectra that a real signal can have.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SizedRoutine {
     pub routine: Routine,
-    /// Of 32-bit or 64-bit floats, or complex numbers made of them. For a transform it is the signal's.
+    /// Of 32-bit or 64-bit floats, or complex numbers made of them. For an FFT it is the signal's.
     pub dtype: DType,
     pub batch: Dims,
     /// The lengths of a signal, or the rows and columns of the operand (in a solve, of the right-hand sides). A

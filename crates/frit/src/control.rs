@@ -7,7 +7,7 @@ use frit_types::{ArrayType, DType};
 
 use crate::Array;
 use crate::error::{self, Result};
-use crate::trace::{self, Prim, Trips, Value, layer, require, types};
+use crate::trace::{self, Iterations, Prim, Value, layer, require, types};
 use crate::transform::stacks;
 use crate::tree::{self, Tree};
 
@@ -38,8 +38,8 @@ fn bind_scan<S: Tree, X: Tree, Y: Tree>(
     let (result, body) = trace::function(&like, params, |(state, x)| step(state, x));
     let results = error::both(body, operands).and_then(|(body, (carries, (stacks, length)))| {
         require_steady(&like.0, &result.0)?;
-        let trips = Trips { length, reverse: false, carries: carries.len() };
-        Ok(trace::bind_scan(trips, [carries, stacks].concat(), body))
+        let iterations = Iterations { length, reverse: false, carries: carries.len() };
+        Ok(trace::bind_scan(iterations, [carries, stacks].concat(), body))
     });
     (result, results)
 }

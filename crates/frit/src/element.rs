@@ -4,6 +4,7 @@
 use std::fmt::Debug;
 
 use frit_ir::Literal;
+use frit_runtime::with_default_floats;
 use frit_types::DType;
 use half::{bf16, f16};
 
@@ -15,7 +16,7 @@ pub trait Element: Stored + Copy + Debug + PartialOrd + Send + Sync + 'static {}
 pub trait Number: Element {
     /// The nearest number of this type, or for an integer what `as` gives. It is how generic code writes a constant.
     fn from_f64(number: f64) -> Self {
-        Self::read(&Literal::from_floats(Self::DTYPE, [number]).bytes)
+        Self::read(&literal(Self::DTYPE, number).bytes)
     }
 }
 
@@ -78,6 +79,11 @@ numbers!(Integer: i8 = I8, i16 = I16, i32 = I32, i64 = I64, u8 = U8, u16 = U16, 
 numbers!(Float: f16 = F16, bf16 = BF16, f32 = F32, f64 = F64);
 
 impl<T: Integer> Bits for T {}
+
+/// The nearest number of a type, whatever the thread's floating-point mode.
+pub(crate) fn literal(dtype: DType, number: f64) -> Literal {
+    with_default_floats(|| Literal::from_floats(dtype, [number]))
+}
 
 pub(crate) fn to_bytes<T: Element>(elements: &[T]) -> Vec<u8> {
     let mut bytes = vec![0; size_of_val(elements)];

@@ -7,9 +7,7 @@
 extern crate self as frit;
 
 mod array;
-mod command;
 mod control;
-mod devices;
 mod element;
 mod error;
 mod explain;
@@ -18,11 +16,9 @@ mod kernel;
 mod program;
 mod random;
 mod rules;
-mod simulated;
 mod trace;
 mod transform;
 mod tree;
-mod wheels;
 
 pub use frit_derive::Tree;
 pub use half::{bf16, f16};
@@ -42,11 +38,9 @@ pub use crate::random::Key;
 pub use crate::transform::{barrier, checkpoint, grad, jacfwd, jacrev, jvp, value_and_grad, vjp, vmap};
 pub use crate::tree::{Tree, zip_with};
 
-/// No part of the API: what the derive macro, the JAX plugin and the command line need.
+/// No part of the API: what the derive macro needs.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::command::{Host, command};
-    pub use crate::devices::{Found, find, host_memory, open};
     pub use crate::tree::Walk;
 }
 

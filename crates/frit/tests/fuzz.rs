@@ -148,7 +148,7 @@ fn a_damaged_cache_never_changes_a_result() {
     let folder = tempfile::tempdir().unwrap();
     let settings =
         Settings { device: DeviceChoice::Cpu, cache: Some(folder.path().into()), strict: true, ..Settings::default() };
-    let pool = frit::__private::open(&settings, &[]).unwrap();
+    let pool = frit_devices::open(&settings, &[]).unwrap();
     let check = |factor: u8| {
         let text = format!("program p(%x: u8[3]) {{ yield multiply(add(%x, [1, 2, 3]), {factor}) }}");
         let compiled = compile(frit_ir::parse(&text).unwrap(), &pool, &settings).unwrap();

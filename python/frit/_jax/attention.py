@@ -10,6 +10,12 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from frit._jax import wrap
 
+# With these, the gradient's matmuls have 16-bit operands too, as cuDNN's do.
+_ALGORITHMS = {
+    "bfloat16": jax.lax.DotAlgorithmPreset.BF16_BF16_F32,
+    "float16": jax.lax.DotAlgorithmPreset.F16_F16_F32,
+}
+
 
 @functools.cache
 def install() -> None:
@@ -51,7 +57,8 @@ def _attention(
         query, key, value = (jnp.swapaxes(array, 1, 2) for array in (query, key, value))
     (batch, targets, heads, width), (_, sources, key_heads, _) = query.shape, key.shape
     grouped = query.reshape(batch, targets, key_heads, heads // key_heads, width)
-    logits = jnp.einsum("btkgh,bskh->bkgts", grouped, key, preferred_element_type=jnp.float32)
+    precision = _ALGORITHMS.get(query.dtype.name)
+    logits = jnp.einsum("btkgh,bskh->bkgts", grouped, key, precision=precision, preferred_element_type=jnp.float32)
     logits = logits.reshape(batch, heads, targets, sources) * jnp.float32(scale)
     has_bias, _ = variadic_args
     if has_bias:
@@ -65,8 +72,11 @@ def _attention(
         conditions.append(source > target - sliding_window_length)
     if cudnn.has_padding(mask_type):
         conditions += [target < q_seqlen.reshape(-1, 1, 1, 1), source < kv_seqlen.reshape(-1, 1, 1, 1)]
-    # A query that sees no key gives zeros.
     visible = functools.reduce(jnp.logical_and, conditions) if conditions else None
+    if visible is not None and not cudnn.has_padding(mask_type) and targets <= sources:
+        # Each query sees the key at its own position, so one select is enough.
+        logits, visible = jnp.where(visible, logits, -jnp.inf), None
+    # A query that sees no key gives zeros.
     weights = jax.nn.softmax(logits, where=visible).astype(value.dtype)
 
     weights = weights.reshape(batch, key_heads, heads // key_heads, targets, sources)

@@ -6,27 +6,45 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax._src.interpreters import mlir
-from jax._src.lax import lax
+from jax._src.lax import lax, special
 from jax._src.lib.mlir import ir
 
-from frit._jax import PLATFORM, custom_call
+from frit._jax import PLATFORM, accuracy, custom_call
 
 # From here on, the smaller of a hyperbolic function's two exponentials is lost in rounding.
 _LARGE = 32
 
 
 def install() -> None:
-    for function in (lax.sqrt_p, lax.exp_p, lax.exp2_p, lax.log_p, lax.log2_p, lax.log1p_p, lax.sin_p, lax.cos_p):
-        rule = functools.partial(_keep_whole, function.name, mlir._lowerings[function].rule)
+    for_reals = {lax.exp2_p, lax.log2_p, lax.logistic_p, special.erfc_p, special.lgamma_p, special.digamma_p}
+    for_complex = {lax.sqrt_p, lax.exp_p, lax.exp2_p, lax.log_p, lax.log2_p, lax.log1p_p, lax.sin_p, lax.cos_p}
+    for function in for_reals | for_complex:
+        kinds = function in for_reals, function in for_complex
+        rule = functools.partial(_keep_whole, function.name, kinds, mlir._lowerings[function].rule)
         mlir.register_lowering(function, rule, platform=PLATFORM)
     for function, formula in (lax.sinh_p, _sinh), (lax.cosh_p, _cosh):
         mlir.register_lowering(function, mlir.lower_fun(formula, multiple_results=False), platform=PLATFORM)
+    for function in lax.asin_p, lax.acos_p, lax.asinh_p, lax.acosh_p, lax.atanh_p:
+        rule = functools.partial(_round_once, function, mlir._lowerings[function].rule)
+        mlir.register_lowering(function, rule, platform=PLATFORM)
+    accuracy.install()
 
 
-def _keep_whole(name: str, original: Any, ctx: mlir.LoweringRuleContext, x: ir.Value, **params: Any) -> Any:
-    if name not in ("exp2", "log2") and not isinstance(ir.RankedTensorType(x.type).element_type, ir.ComplexType):
-        return original(ctx, x, **params)
-    return custom_call(ctx, name, [x])
+def _keep_whole(
+    name: str, kinds: tuple[bool, bool], original: Any, ctx: mlir.LoweringRuleContext, x: ir.Value, **params: Any
+) -> Any:
+    """`kinds` tells whether to do so for real numbers, and for complex ones."""
+    if kinds[isinstance(ir.RankedTensorType(x.type).element_type, ir.ComplexType)]:
+        return custom_call(ctx, name, [x])
+    return original(ctx, x, **params)
+
+
+def _round_once(function: Any, original: Any, ctx: mlir.LoweringRuleContext, x: ir.Value) -> Any:
+    """JAX would expand the function in a narrow type, and round at every step."""
+    aval: Any = ctx.avals_out[0]
+    if aval.dtype.itemsize >= 4:
+        return original(ctx, x)
+    return mlir.lower_fun(lambda x: [function.bind(x.astype(jnp.float32)).astype(x.dtype)])(ctx, x)
 
 
 def _sinh(x: jax.Array, **_: Any) -> jax.Array:

@@ -1,72 +1,74 @@
-//! Guards and counted loops, for code that needs the whole lowering inside them.
+//! Guards and counted loops.
 
-use frit_kernel::{Binary, Reg, Stmt, Ty};
+use frit_kernel::{Binary, Counter, Reg, Stmt, Ty};
 use frit_types::Direction;
 
-use super::Lowering;
+use super::code::Code;
 use crate::index::Index;
 
-/// One step of [`Lowering::fold`].
+/// One step of [`Flow::fold`].
 type Step<'f, L> = dyn FnMut(&mut L, Index, Vec<Reg>) -> Vec<Reg> + 'f;
 
-impl Lowering<'_, '_> {
-    pub(super) fn when(&mut self, condition: Reg, then: impl FnOnce(&mut Self)) {
-        match self.b.as_constant(condition) {
+/// Gives control flow to anything that holds the [`Code`], and hands all of that to what builds the inside.
+pub trait Flow<'a>: Sized {
+    fn code(&mut self) -> &mut Code<'a>;
+
+    fn when(&mut self, condition: Reg, then: impl FnOnce(&mut Self)) {
+        match self.code().b.as_constant(condition) {
             Some(0) => {}
             Some(_) => then(self),
             None => {
                 let then = self.branch(then);
-                self.b.push(Stmt::If { condition, then, otherwise: vec![] });
+                self.code().b.push(Stmt::If { condition, then, otherwise: vec![] });
             }
         }
     }
 
-    pub(super) fn branch(&mut self, build: impl FnOnce(&mut Self)) -> Vec<Stmt> {
-        self.b.open_branch();
+    fn branch(&mut self, build: impl FnOnce(&mut Self)) -> Vec<Stmt> {
+        self.code().b.open_branch();
         build(self);
-        self.b.close()
+        self.code().b.close()
     }
 
-    /// Runs `body` for each number below `trips`.
-    pub(super) fn counted(&mut self, trips: usize, body: impl FnOnce(&mut Self, Index)) {
-        let zero = self.b.int(if i32::try_from(trips).is_ok() { Ty::I32 } else { Ty::I64 }, 0);
-        let counter = self.b.var(zero);
-        self.out.counters.insert(counter, trips);
-        self.b.open_loop();
-        let trip = self.b.get(counter);
-        let condition = self.b.compare_imm(Direction::Lt, trip, trips as i64);
-        self.b.open_loop();
-        self.loop_depth += 1;
-        // Read again, or what depends on it could move to the head, where it reaches `trips`.
-        let trip = self.b.get(counter);
-        let index = self.unknown(trip, trips);
+    /// Runs `body` for each number below `iterations`.
+    fn counted(&mut self, iterations: usize, body: impl FnOnce(&mut Self, Index)) {
+        let zero = self.code().b.int(if i32::try_from(iterations).is_ok() { Ty::I32 } else { Ty::I64 }, 0);
+        let counter = self.code().b.var(zero);
+        self.code().b.open_loop();
+        let iteration = self.code().b.get(counter);
+        let condition = self.code().b.compare_imm(Direction::Lt, iteration, iterations as i64);
+        self.code().b.open_loop();
+        self.code().loop_depth += 1;
+        // Read again, or what depends on it could move to the head, where it reaches `iterations`.
+        let iteration = self.code().b.get(counter);
+        let index = self.code().unknown(iteration, iterations);
         body(self, index);
-        self.loop_depth -= 1;
-        let next = self.b.binary_imm(Binary::Add, trip, 1);
-        self.b.set(counter, next);
-        let (body, head) = (self.b.close(), self.b.close());
-        self.b.push(Stmt::Loop { head, condition, body });
+        self.code().loop_depth -= 1;
+        let next = self.code().b.binary_imm(Binary::Add, iteration, 1);
+        self.code().b.set(counter, next);
+        let (body, head) = (self.code().b.close(), self.code().b.close());
+        self.code().b.push(Stmt::Loop { head, condition, body, counter: Some(Counter { var: counter, iterations }) });
     }
 
     /// Threads `state` through `count` steps, with up to `copies` of them in the code of a loop.
-    pub(super) fn fold(
-        &mut self,
-        count: usize,
-        copies: usize,
-        mut state: Vec<Reg>,
-        step: &mut Step<'_, Self>,
-    ) -> Vec<Reg> {
-        let trips = if count < 2 * copies { 0 } else { count / copies };
-        if trips > 0 {
-            let vars: Vec<_> = state.iter().map(|&reg| self.b.var(reg)).collect();
-            self.counted(trips, |this, trip| {
-                let first = this.indices.scale(trip, copies);
-                let state = vars.iter().map(|&var| this.b.get(var)).collect();
+    fn fold(&mut self, count: usize, copies: usize, mut state: Vec<Reg>, step: &mut Step<'_, Self>) -> Vec<Reg> {
+        let iterations = if count < 2 * copies { 0 } else { count / copies };
+        if iterations > 0 {
+            let vars: Vec<_> = state.iter().map(|&reg| self.code().b.var(reg)).collect();
+            self.counted(iterations, |this, iteration| {
+                let first = this.code().indices.scale(iteration, copies);
+                let state = vars.iter().map(|&var| this.code().b.get(var)).collect();
                 let state = (0..copies).fold(state, |state, copy| step(this, first.plus(copy as i64), state));
-                vars.iter().zip(state).for_each(|(&var, reg)| this.b.set(var, reg));
+                vars.iter().zip(state).for_each(|(&var, reg)| this.code().b.set(var, reg));
             });
-            state = vars.iter().map(|&var| self.b.get(var)).collect();
+            state = vars.iter().map(|&var| self.code().b.get(var)).collect();
         }
-        (trips * copies..count).fold(state, |state, n| step(self, Index::of(n), state))
+        (iterations * copies..count).fold(state, |state, n| step(self, Index::of(n), state))
+    }
+}
+
+impl<'a> Flow<'a> for Code<'a> {
+    fn code(&mut self) -> &mut Self {
+        self
     }
 }

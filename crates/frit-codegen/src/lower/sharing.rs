@@ -1,81 +1,118 @@
 //! Shares a group's lanes between the results of a reduction and the steps of each.
 
-use frit_ir::{Op, OpKind};
+use frit_ir::{Op, OpKind, Value};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::Lowering;
-use super::reduce::is_simple;
-use super::spread::Spread;
-use crate::plan::cost::{MAX_SLOTS, REPLICATED};
+use super::distribution::Distribution;
+use super::instance::Instance;
+use super::values::ValueTable;
+use crate::graph::simple_combiner;
+use crate::layout::{MAX_SLOTS, REPLICATED};
+use crate::machine::{self, occupancy};
 use crate::stage::{Read, Stage};
+use crate::tiling;
 
-/// How a value's elements go to lanes: for each of its dimensions that is dealt, that dimension, and the lanes, stride
-/// and run.
-pub type Dealt = SmallVec<[(Option<usize>, [usize; 3]); 2]>;
+/// How a value's elements go to lanes, for each of its dimensions that is distributed.
+type Distributed = SmallVec<[DistributedDim; 2]>;
 
-/// The spreads of the results and of the steps.
-type Sharing = (Spread, Spread);
+#[derive(PartialEq)]
+pub struct DistributedDim {
+    dim: Option<usize>,
+    lanes: usize,
+    stride: usize,
+    run: usize,
+}
 
-impl Lowering<'_, '_> {
+impl DistributedDim {
+    fn of(distribution: &Distribution, dim: Option<usize>) -> Self {
+        Self { dim, lanes: distribution.lanes, stride: distribution.stride, run: distribution.run }
+    }
+}
+
+/// For each loop invariant that was loaded into registers: the ways in which it was distributed.
+pub type Hoisted = FxHashMap<Value, Vec<Distributed>>;
+
+/// The distributions of the results and of the steps.
+type Sharing = (Distribution, Distribution);
+
+pub struct Sharer<'a, 'p> {
+    pub instance: &'a Instance<'a, 'p>,
+    pub values: &'a ValueTable,
+    pub hoisted: &'a mut Hoisted,
+    /// The registers that are left for loop invariants.
+    pub hoist_budget: usize,
+    /// Whether the reduction is in a loop of the program.
+    pub is_in_loop: bool,
+}
+
+impl Sharer<'_, '_> {
     /// The sharing that takes the fewest instructions.
-    pub(super) fn share_lanes(&mut self, stage: &Stage, shape: &[usize], sizes: &[usize]) -> Sharing {
+    pub fn share_lanes(&mut self, stage: &Stage, shape: &[usize], sizes: &[usize]) -> Sharing {
         if let Some(fragments) = self.reduced_fragments(stage, shape, sizes) {
-            return fragments.factors();
+            return fragments.rows_and_columns();
         }
-        let candidates = (0..=self.threads.ilog2()).rev().flat_map(|log| {
-            let results = self.deal(shape, 1 << log, 1);
-            let steps = self.deal(sizes, self.threads / results.lanes, results.lanes);
-            let by_rows = self.deal(sizes, self.threads >> log, 1);
-            [(results, steps), (self.deal(shape, self.threads / by_rows.lanes, by_rows.lanes), by_rows)]
+        let candidates = (0..=self.instance.threads.ilog2()).rev().flat_map(|log| {
+            let results = self.instance.distribute(shape, 1 << log, 1);
+            let steps = self.instance.distribute(sizes, self.instance.threads / results.lanes, results.lanes);
+            let by_rows = self.instance.distribute(sizes, self.instance.threads >> log, 1);
+            [
+                (results, steps),
+                (self.instance.distribute(shape, self.instance.threads / by_rows.lanes, by_rows.lanes), by_rows),
+            ]
         });
+        let candidates = candidates.filter(|(_, steps)| steps.lanes == 1 || !tiling::is_repeatable(stage.op));
         let costed = candidates.map(|sharing| (self.sharing_cost(stage, &sharing), sharing));
-        let best = costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("a group has a lane").1;
+        let best = costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("a fusion has a lane").1;
         for read in &stage.reads {
-            if self.is_invariant(read) && elements(stage, read, &best) <= self.b.hoist_budget as f64 {
-                self.hoisted.entry(read.value).or_default().push(dealt(stage, read, &best));
+            if self.is_invariant(read) && elements(stage, read, &best) <= self.hoist_budget as f64 {
+                self.hoisted.entry(read.value).or_default().push(distributed(stage, read, &best));
             }
         }
         best
     }
 
-    /// The spread of what is reduced, if that is whole rows of fragments.
-    pub(super) fn reduced_fragments(&self, stage: &Stage, shape: &[usize], sizes: &[usize]) -> Option<Spread> {
+    /// The distribution of what is reduced, if that is whole rows of fragments.
+    pub fn reduced_fragments(&self, stage: &Stage, shape: &[usize], sizes: &[usize]) -> Option<Distribution> {
         let is_by_rows =
             matches!(&stage.op.kind, OpKind::Reduce { dims } if dims.iter().all(|&dim| dim >= shape.len()));
-        let spread = self.inherited(&[shape, sizes].concat()).filter(|spread| is_by_rows && spread.across == 1)?;
+        let distribution = self
+            .instance
+            .inherited(&[shape, sizes].concat())
+            .filter(|distribution| is_by_rows && distribution.across == 1)?;
         let rows = |shape: &[usize]| shape.iter().product::<usize>();
-        let warps = [spread.lanes / 8, 1];
-        (rows(shape) == spread.units()).then(|| Spread::fragments(&spread.shape, 0..shape.len(), warps))
+        let warps = [distribution.lanes / 8, 1];
+        (rows(shape) == distribution.units())
+            .then(|| Distribution::fragments(&distribution.shape, 0..shape.len(), warps))
     }
 
-    /// The lanes over which totals are dealt while they are combined, if every lane has a part of many of them.
-    pub(super) fn dealing_lanes(&self, op: &Op, results: &Spread, steps: &Spread) -> usize {
+    /// The lanes over which totals are distributed while they are combined, if every lane has a part of many of them.
+    pub fn scattering_lanes(&self, op: &Op, results: &Distribution, steps: &Distribution) -> usize {
         let many = results.lanes == 1 && (REPLICATED + 1..=MAX_SLOTS).contains(&results.slots());
-        let lanes = steps.lanes.min(self.target.warp as usize).min(results.slots().next_power_of_two());
+        let lanes = steps.lanes.min(self.instance.target.warp as usize).min(results.slots().next_power_of_two());
         if many && is_simple(op) { lanes } else { 1 }
     }
 
     fn sharing_cost(&self, stage: &Stage, sharing: &Sharing) -> f64 {
-        let ((results, steps), warp) = (sharing, self.target.warp as usize);
+        let ((results, steps), warp) = (sharing, self.instance.target.warp as usize);
         if steps.span() > warp && results.slots() > MAX_SLOTS {
             return f64::INFINITY;
         }
-        let dealt = self.dealing_lanes(stage.op, results, steps);
-        let (totals, stride) = (results.slots().div_ceil(dealt), steps.stride * dealt);
+        let distributed = self.scattering_lanes(stage.op, results, steps);
+        let (totals, stride) = (results.slots().div_ceil(distributed), steps.stride * distributed);
         let rounds = (steps.span().min(warp) / stride).max(1).ilog2() as usize;
-        let mut combining = 5 * totals * rounds + if dealt > 1 { 7 * results.slots() } else { 0 };
+        let mut combining = 5 * totals * rounds + if distributed > 1 { 7 * results.slots() } else { 0 };
         if steps.span() > warp {
             let parts = steps.span() / warp.max(stride);
             combining += totals * (8 + 2 * if stride == 1 { parts.min(16) } else { parts });
-            combining += if steps.span() > self.block_threads { 1000 } else { 30 };
+            combining += if steps.span() > self.instance.block_threads { 1000 } else { 30 };
         }
         // Results that are not where a following stage has its points go through memory.
-        if totals > 1 && results.lanes > 1 && *results != self.spread(&results.shape) {
+        if totals > 1 && results.lanes > 1 && *results != self.instance.distribution(&results.shape) {
             combining += 8 * totals + 30;
         }
         // Totals that leave a thread too few registers are spilled at every step.
-        let registers =
-            (self.target.processor_registers as usize / self.block_threads).min(self.target.thread_registers as usize);
+        let registers = occupancy::registers_each(self.instance.target, self.instance.block_threads);
         if (registers / 2 + 1..=MAX_SLOTS).contains(&(results.slots() * stage.op.results.len())) {
             combining += 2 * results.slots() * steps.slots();
         }
@@ -84,73 +121,77 @@ impl Lowering<'_, '_> {
     }
 
     fn is_invariant(&self, read: &Read) -> bool {
-        !self.parities.is_empty() && !self.target.is_simd() && !read.dynamic && !self.stored.contains_key(&read.value)
+        self.is_in_loop
+            && self.instance.strategy.hoists_invariants
+            && !read.dynamic
+            && !self.values.is_stored(read.value)
     }
 
     /// Instructions that a thread spends on a read.
     fn read_cost(&self, stage: &Stage, read: &Read, sharing: &Sharing) -> f64 {
-        let (dealt, mut elements) = (dealt(stage, read, sharing), elements(stage, read, sharing));
-        if let Some(held) = self.stored.get(&read.value).and_then(|stored| stored.spread()) {
-            if held.lanes == 1 && dealt.is_empty()
-                || dealt[..] == [(held.lane_dim(), [held.lanes, held.stride, held.run])]
+        let (distributed, mut elements) = (distributed(stage, read, sharing), elements(stage, read, sharing));
+        if let Some(held) = self.values.distribution(read.value) {
+            if held.lanes == 1 && distributed.is_empty()
+                || distributed[..] == [DistributedDim::of(held, held.lane_dim())]
             {
                 return 0.0;
             }
-            if held.span() > self.block_threads {
+            if held.span() > self.instance.block_threads {
                 return 4.0 * elements + 1000.0;
             }
         } else if self.is_invariant(read) {
-            if self.hoisted.get(&read.value).is_some_and(|ways| ways.contains(&dealt)) {
+            if self.hoisted.get(&read.value).is_some_and(|ways| ways.contains(&distributed)) {
                 return 0.0;
             }
-            elements = (elements - self.b.hoist_budget as f64).max(0.002 * elements);
+            elements = (elements - self.hoist_budget as f64).max(0.002 * elements);
         }
-        let gap = match varying(stage, read, sharing).find(|(spread, _)| spread.stride == 1) {
-            // A vector is loaded at once only if all its lanes run along memory.
-            _ if self.target.is_simd() => {
-                let is_whole = |(spread, dim): (&Spread, usize)| spread.lanes == self.threads && read.strides[dim] == 1;
-                if varying(stage, read, sharing).all(is_whole) { 0.2 } else { 3.0 }
-            }
-            Some((spread, dim)) => read.strides[dim].min(spread.lanes).min(self.target.warp as usize) as f64,
-            None => 1.0,
-        };
+        let innermost = varying(stage, read, sharing).find(|(distribution, _)| distribution.stride == 1);
+        let stride = innermost.map(|(distribution, dim)| read.strides[dim].min(distribution.lanes));
+        let is_contiguous = varying(stage, read, sharing)
+            .all(|(distribution, dim)| distribution.lanes == self.instance.threads && read.strides[dim] == 1);
+        let gap = machine::of(self.instance.target).gather_penalty(stride, is_contiguous, self.instance.target);
         // Neighbours that one thread wants come in one load, and one that all lanes want is broadcast.
         let (results, steps) = sharing;
-        let wide = [(results, 0), (steps, stage.kept)].into_iter().any(|(spread, first)| {
-            let together = |dim: usize| spread.run >= 4 || spread.lanes == 1 || !spread.dims.contains(&dim);
-            (0..spread.shape.len())
-                .any(|dim| read.strides[first + dim] == 1 && spread.shape[dim].is_multiple_of(4) && together(dim))
+        let wide = [(results, 0), (steps, stage.kept)].into_iter().any(|(distribution, first)| {
+            let together =
+                |dim: usize| distribution.run >= 4 || distribution.lanes == 1 || !distribution.dims.contains(&dim);
+            (0..distribution.shape.len())
+                .any(|dim| read.strides[first + dim] == 1 && distribution.shape[dim].is_multiple_of(4) && together(dim))
         });
-        let in_common = varying(stage, read, sharing).all(|(spread, _)| spread.stride > 1);
-        elements * if wide && self.run >= 4 && (in_common || gap > 1.0) { gap } else { 0.5 + 3.0 * gap }
+        let in_common = varying(stage, read, sharing).all(|(distribution, _)| distribution.stride > 1);
+        elements * if wide && self.instance.run >= 4 && (in_common || gap > 1.0) { gap } else { 0.5 + 3.0 * gap }
     }
 }
 
-/// The spreads whose lanes read different elements, each with its dimension of the stage's space.
+/// Whether a reduction has one result, and combines with one commutative operation.
+pub fn is_simple(op: &Op) -> bool {
+    op.regions.first().is_none_or(|combiner| simple_combiner(combiner).is_some())
+}
+
+/// The distributions whose lanes read different elements, each with its dimension of the stage's space.
 fn varying<'s>(
     stage: &Stage,
     read: &'s Read,
     (results, steps): &'s Sharing,
-) -> impl Iterator<Item = (&'s Spread, usize)> {
-    let dims = [(results, 0), (steps, stage.kept)].map(|(spread, first)| Some((spread, spread.lane_dim()? + first)));
+) -> impl Iterator<Item = (&'s Distribution, usize)> {
+    let dims = [(results, 0), (steps, stage.kept)]
+        .map(|(distribution, first)| Some((distribution, distribution.lane_dim()? + first)));
     dims.into_iter().flatten().filter(|&(_, dim)| read.strides[dim] > 0)
 }
 
-fn dealt(stage: &Stage, read: &Read, sharing: &Sharing) -> Dealt {
+fn distributed(stage: &Stage, read: &Read, sharing: &Sharing) -> Distributed {
     let own_dim = |dim: usize| read.dims.iter().position(|&source| source == Some(dim));
-    varying(stage, read, sharing)
-        .map(|(spread, dim)| (own_dim(dim), [spread.lanes, spread.stride, spread.run]))
-        .collect()
+    varying(stage, read, sharing).map(|(distribution, dim)| DistributedDim::of(distribution, own_dim(dim))).collect()
 }
 
 /// The distinct elements that a thread reads.
 fn elements(stage: &Stage, read: &Read, (results, steps): &Sharing) -> f64 {
-    let along = |spread: &Spread, strides: &[usize]| {
+    let along = |distribution: &Distribution, strides: &[usize]| {
         let size = |dims: &mut dyn Iterator<Item = usize>| {
-            dims.filter(|&dim| strides[dim] > 0).map(|dim| spread.shape[dim]).product::<usize>()
+            dims.filter(|&dim| strides[dim] > 0).map(|dim| distribution.shape[dim]).product::<usize>()
         };
-        let dealt = size(&mut spread.dims.clone()).min(spread.radices()[1] * spread.run);
-        dealt * size(&mut (0..strides.len()).filter(|dim| !spread.dims.contains(dim)))
+        let distributed = size(&mut distribution.dims.clone()).min(distribution.radices()[1] * distribution.run);
+        distributed * size(&mut (0..strides.len()).filter(|dim| !distribution.dims.contains(dim)))
     };
     let (kept, reduced) = read.strides.split_at(stage.kept);
     let of_results = if results.slots() > MAX_SLOTS { results.slots() } else { along(results, kept) };

@@ -3,95 +3,26 @@
 //! The time is that of the tightest of three bounds: the device's instruction rate, its memory bandwidth, and the
 //! latency of one thread's chain of instructions, loads and barriers, times the waves in which threads get to run.
 
-use frit_kernel::{Scope, Target};
+use frit_kernel::{Target, Team};
 use frit_types::Dims;
 
-use super::tally::{Extent, Flow, Item, Product, Tally};
-use crate::tiling::{MAX_SUMS, Sizes, Tiling};
+use super::tally::{Item, TalliedMatmul, Tally};
+use crate::layout::{Flow, Layout, MAX_SLOTS, REPLICATED, grid_blocks};
+use crate::machine::{self, Walk, blend, busiest, occupancy};
+use crate::tiling::{MAX_ACCUMULATORS, Sizes, Tiling};
 
-/// The most elements of one value that a thread holds in registers.
-pub const MAX_SLOTS: usize = 64;
-/// The most results that go through their steps together where each takes one of a CPU's 16 vector registers.
-pub const VECTOR_TOTALS: usize = 12;
-/// Values up to this size are held whole by every thread of a group.
-pub const REPLICATED: usize = 4;
 /// Instructions that each thread spends on finding its place.
 const PROLOGUE: f64 = 16.0;
 /// So much code is as dear as a launch, and twice as much as four.
 const CODE_PER_LAUNCH: f64 = 500.0;
-/// Up to this much code, the assembler takes little longer than it takes to start.
-const SMALL_CODE: f64 = 500.0;
 /// Tiles are not grown past this much code.
 const TILED_CODE: f64 = 1500.0;
 
-/// How a kernel's instances are laid on the device.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Layout {
-    /// The part of each axis that one instance takes. It divides the axis.
-    pub tile: Dims,
-    /// Threads for each instance: a power of two.
-    pub group: usize,
-    /// Threads for each block, if the program has asked for a number.
-    pub block: Option<usize>,
-}
-
 impl Layout {
-    pub fn instances(&self, axes: &[usize]) -> usize {
-        axes.iter().zip(&self.tile).map(|(size, tile)| size / tile).product()
-    }
-
-    pub fn scope(&self, target: &Target) -> Scope {
-        match self.group {
-            1 => Scope::Thread,
-            group if group <= target.max_block_threads as usize => Scope::Block,
-            _ => Scope::Grid,
-        }
-    }
-
-    /// Several groups share a block only if each fits a warp. Blocks are kept small while processors would idle.
-    pub fn block_threads(&self, axes: &[usize], target: &Target) -> usize {
-        let (warp, most) = (target.warp as usize, target.max_block_threads as usize);
-        match self.scope(target) {
-            _ if let Some(block) = self.block => block,
-            Scope::Grid => (self.group / grid_blocks(target)).max(4 * warp).min(most),
-            _ if self.group > warp => self.group,
-            _ => {
-                let share = self.instances(axes).saturating_mul(self.group) / (8 * target.processors as usize);
-                share.next_power_of_two().clamp(warp, most.min(4 * warp))
-            }
-        }
-    }
-
-    /// What a loop's time is weighed with, so that a near tie goes to less code and less repeated work. A
-    /// program of a `Grid` has no tiles that would tell how much code it takes, so it gives that itself.
-    pub fn handicap(&self, axes: &[usize], program_code: Option<f64>) -> f64 {
-        let threads = self.instances(axes).saturating_mul(self.group);
-        let copies: usize =
-            self.tile.iter().zip(axes).filter(|(tile, size)| tile < size).map(|(tile, _)| tile).product();
-        let code = 0.04 * f64::from(copies.div_ceil(self.group).ilog2())
-            + program_code.map_or(0.0, |code| 0.15 * (code / SMALL_CODE).log2().max(0.0));
-        1.0 + 0.01 * f64::from(threads.ilog2()) + code + if self.group > 1 { 0.2 } else { 0.0 }
-    }
-
-    pub(super) fn count(&self, extent: Extent) -> usize {
-        let tiles = self.tile.iter().enumerate().filter(|(axis, _)| extent.axes & 1 << axis != 0);
-        tiles.fold(extent.local, |count, (_, &tile)| count.saturating_mul(tile))
-    }
-
-    pub(super) fn tiling(&self, Product { whole, extents }: Product, target: &Target) -> Option<Tiling> {
+    pub(super) fn tiling(&self, TalliedMatmul { whole, extents }: TalliedMatmul, target: &Target) -> Option<Tiling> {
         let [batch, rows, columns] = extents.map(|extent| self.count(extent));
         Tiling::of(Sizes { batch, rows, columns, ..whole }, self.group, false, target)
     }
-
-    /// How many of `count` elements each thread takes.
-    pub(super) fn slots(&self, count: usize) -> usize {
-        if count <= REPLICATED { count } else { count.div_ceil(self.group) }
-    }
-}
-
-/// The blocks of a cooperative launch: at most one for each processor, so that all are resident.
-fn grid_blocks(target: &Target) -> usize {
-    1 << target.processors.ilog2()
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -111,20 +42,6 @@ pub struct Estimate {
 /// largest counts most. Only loops grow past the limit, and they have no smaller form to be pushed to.
 pub fn price(code: f64, target: &Target) -> f64 {
     target.costs.launch * (code.min(super::MAX_CODE) / CODE_PER_LAUNCH).powi(2)
-}
-
-/// The threads of the processor that has most, and the time that it takes to bring in the others, if that pays.
-pub fn busiest(target: &Target, blocks: usize, block_threads: usize, instructions: f64) -> (f64, f64) {
-    let [alone, shared] =
-        [blocks, blocks.div_ceil(target.processors as usize)].map(|blocks| blocks as f64 * block_threads as f64);
-    let saved = (alone - shared) * instructions / target.costs.lane_rate;
-    if saved > target.costs.wake { (shared, target.costs.wake) } else { (alone, 0.0) }
-}
-
-/// The time under several bounds, which never overlap perfectly.
-pub fn blend(bounds: [f64; 3]) -> f64 {
-    let tightest = bounds.into_iter().fold(0.0, f64::max);
-    tightest + 0.15 * (bounds.iter().sum::<f64>() - tightest)
 }
 
 pub struct Model<'a> {
@@ -167,13 +84,14 @@ impl Model<'_> {
             if tally.has_programs {
                 let warp = self.target.warp as usize;
                 let group = if tally.has_locks { group.max(warp) } else { group };
+                let group = self.group_for_repeatable(tally, group).min(block);
                 // A group of several warps is a whole block.
                 let group = if self.forced_block.is_some_and(|block| block != group) { group.min(warp) } else { group };
                 let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group, block: self.forced_block };
                 found.push((layout.clone(), self.estimate(tally, axes, &layout)));
                 continue;
             }
-            found.extend(self.best_for_product(tally, axes, group));
+            found.extend(self.best_for_matmul(tally, axes, group));
             let whole_axes = if group > block { (1 << axes.len()) - 1 } else { 0 }..1usize << axes.len();
             let layouts = whole_axes.map(|whole| {
                 let tile = axes.iter().enumerate().map(|(axis, &size)| if whole & 1 << axis != 0 { size } else { 1 });
@@ -203,7 +121,7 @@ impl Model<'_> {
     }
 
     pub fn is_tiled(&self, tally: &Tally, layout: &Layout) -> bool {
-        tally.products().any(|product| layout.tiling(product, self.target).is_some())
+        tally.matmuls().any(|matmul| layout.tiling(matmul, self.target).is_some())
     }
 
     /// Tries larger tiles along the last two axes that are split, for wide accesses and for reuse.
@@ -215,8 +133,7 @@ impl Model<'_> {
             for &tile in tiles.iter().filter(|&&tile| axes[axis].is_multiple_of(tile)) {
                 trial.tile[axis] = tile;
                 let estimate = self.estimate(tally, axes, &trial);
-                // More rows at a time may no longer fit a CPU's nearest cache, which the estimate does not see.
-                let margin = if self.target.is_simd() && layout.group > 1 { 1.05 } else { 1.0 };
+                let margin = if layout.group > 1 { machine::strategy(self.target).tile_margin } else { 1.0 };
                 if estimate.time * margin < best.time && estimate.code <= TILED_CODE {
                     (layout.tile[axis], best) = (tile, estimate);
                 }
@@ -227,27 +144,29 @@ impl Model<'_> {
 
     pub fn estimate(&self, tally: &Tally, axes: &[usize], layout: &Layout) -> Estimate {
         let (target, costs) = (self.target, &self.target.costs);
+        let (machine, strategy) = (machine::of(target), machine::strategy(target));
         let (group, warp) = (layout.group, target.warp as usize);
         let (instances, block_threads) = (layout.instances(axes), layout.block_threads(axes, target));
         let barrier = |lanes: usize| match lanes.min(group) {
             1 => 0.0,
-            lanes if lanes <= warp => costs.shuffle,
-            lanes if lanes <= block_threads => costs.block_barrier + 2.0 * costs.shuffle,
-            _ => costs.grid_barrier,
+            lanes if lanes <= warp => machine::barrier(target, Team::Lanes(lanes as u32)),
+            lanes if lanes <= block_threads => machine::barrier(target, Team::Block) + 2.0 * costs.shuffle,
+            _ => machine::barrier(target, Team::Grid),
         };
-        let tilings: Vec<(Product, Tiling)> =
-            tally.products().filter_map(|product| Some((product, layout.tiling(product, target)?))).collect();
-        let max_slots = if tilings.iter().any(|(_, tiling)| tiling.is_exact()) { MAX_SUMS } else { MAX_SLOTS };
+        let tilings: Vec<(TalliedMatmul, Tiling)> =
+            tally.matmuls().filter_map(|matmul| Some((matmul, layout.tiling(matmul, target)?))).collect();
+        let max_slots = if tilings.iter().any(|(_, tiling)| tiling.is_exact()) { MAX_ACCUMULATORS } else { MAX_SLOTS };
         let is_in_memory = |count: usize, bytes: usize| {
             let in_block = (count * bytes).saturating_mul(block_threads) / group;
-            layout.slots(count) > max_slots && (group == 1 && !target.is_simd() || in_block > target.shared_bytes / 4)
+            layout.slots(count) > max_slots
+                && (group == 1 && !strategy.caches_private_arrays || in_block > target.shared_bytes / 4)
         };
         let (mut instructions, mut extra_issue, mut waiting, mut code) = (PROLOGUE, 0.0, 0.0, 0.0);
         let mut scattered = 0.0;
         let (mut carried_registers, mut widest, mut traffic) = (0.0, 0.0f64, tally.traffic);
-        let (mut sums, mut shared) = (0.0f64, 0);
+        let (mut accumulators, mut shared) = (0.0f64, 0);
         for entry in &tally.entries {
-            if let Some((_, tiling)) = tilings.iter().find(|(product, _)| entry.product == Some(*product)) {
+            if let Some((_, tiling)) = tilings.iter().find(|(matmul, _)| entry.matmul == Some(*matmul)) {
                 if entry.item == Item::Tiles {
                     let (time, passes) = (tiling.time(target), tiling.passes().iter().product::<usize>() as f64);
                     let (held, chunks) = ((tiling.pass[0] * tiling.pass[1] / group) as f64, tiling.chunks() as f64);
@@ -257,7 +176,7 @@ impl Model<'_> {
                     instructions +=
                         entry.runs * passes * (30.0 * chunks + if tiling.is_exact() { 0.0 } else { 8.0 * held });
                     code += entry.copies * tiling.code();
-                    sums = sums.max(held * tiling.sizes.dtype.bytes().div_ceil(4) as f64);
+                    accumulators = accumulators.max(held * tiling.sizes.dtype.bytes().div_ceil(4) as f64);
                     shared += tiling.bytes() * if entry.runs * chunks > entry.copies { 3 } else { 1 };
                 }
                 continue;
@@ -294,7 +213,7 @@ impl Model<'_> {
                     let slots = layout.slots(count);
                     let registers = (slots * bytes.div_ceil(4)) as f64;
                     if slots > max_slots {
-                        instructions += entry.runs * slots as f64 * if target.is_simd() { 2.0 } else { 8.0 };
+                        instructions += entry.runs * slots as f64 * strategy.spill_instructions;
                         if is_in_memory(count, bytes) {
                             traffic += entry.runs * 2.0 * (count * bytes) as f64 * instances as f64;
                             waiting += entry.runs * slots as f64 * costs.load / 8.0;
@@ -306,25 +225,23 @@ impl Model<'_> {
                     }
                 }
                 Item::Handover { extent, bytes, is_passed_on } => {
-                    // On a CPU a buffer that could be avoided does cost more than a stack of the kernel's own, which
-                    // each thread uses again and again.
-
+                    // A buffer that could be avoided does cost more than an array which stays in the cache.
                     let count = layout.count(extent);
-                    if is_in_memory(count, bytes) && (is_passed_on || !target.is_simd()) {
+                    if is_in_memory(count, bytes) && (is_passed_on || !strategy.caches_private_arrays) {
                         traffic -= entry.runs.min(1.0) * 2.0 * (count * bytes) as f64 * instances as f64;
                     }
                 }
                 Item::Access(access) => {
-                    let (requests, lines) = self.requests(&access, axes, layout);
-                    let issue =
-                        entry.runs * requests * if target.is_simd() { 1.5 * (lines - 1.0) } else { 3.0 * lines };
-                    instructions += entry.runs * requests * if target.is_simd() { 1.0 } else { 2.0 };
+                    let walk = Walk { access: &access, axes, layout };
+                    let each = machine.requests(walk, target);
+                    let (requests, issue) = (each.count, entry.runs * each.count * each.issue);
+                    instructions += entry.runs * requests * each.instructions;
                     extra_issue += issue;
-                    if access.flow != Flow::Invariant || target.is_simd() {
+                    if each.are_repeated {
                         scattered += issue;
                     }
                     if tally.has_loop {
-                        traffic += entry.runs * self.partial_sectors(&access, axes, layout);
+                        traffic += entry.runs * machine.write_amplification(walk);
                     }
                     // A program that cannot hold what it reads loads it afresh for each use, by when it has left the
                     // caches.
@@ -333,7 +250,7 @@ impl Model<'_> {
                             * (usize::from(access.bytes) * layout.count(access.distinct) * instances) as f64;
                     }
                     if access.flow != Flow::Out {
-                        // Eight loads are in flight at once, and a loop's are cached or started a trip ahead.
+                        // Eight loads are in flight at once, and a loop's are cached or started an iteration ahead.
                         waiting += (entry.runs * requests / 8.0).max(0.25) * costs.load
                             / if entry.runs > 8.0 { 4.0 } else { 1.0 };
                     }
@@ -342,20 +259,17 @@ impl Model<'_> {
             }
         }
 
-        // What follows a product works on its sums where they are.
+        // What follows a matmul works on its accumulators where they are.
         let registers = if tilings.is_empty() {
             carried_registers + 2.0 * widest
         } else {
-            (carried_registers + widest / 2.0).max(sums) + 24.0
+            (carried_registers + widest / 2.0).max(accumulators) + 24.0
         };
-        let available =
-            f64::from(target.thread_registers).min(f64::from(target.processor_registers) / block_threads as f64);
+        let available = occupancy::registers_each(target, block_threads) as f64;
         let needed = registers + 24.0;
         instructions *= (needed / available).clamp(1.0, 4.0).powi(2).min(4.0);
-        let resident =
-            f64::from(target.processor_threads).min(f64::from(target.processor_registers) / needed.min(available));
-        let resident =
-            resident.min((target.shared_bytes.checked_div(shared).unwrap_or(1 << 10).max(1) * block_threads) as f64);
+        let by_shared = occupancy::blocks_by_shared(target, shared).max(1).saturating_mul(block_threads);
+        let resident = occupancy::resident_threads(target, needed.min(available)).min(by_shared as f64);
         let blocks = instances.saturating_mul(group).div_ceil(block_threads);
         let (threads_each, wake) = busiest(target, blocks, block_threads, instructions + extra_issue);
         let bounds = [

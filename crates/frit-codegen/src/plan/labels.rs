@@ -12,12 +12,11 @@ use rustc_hash::FxHashMap;
 
 use crate::access::Update;
 use crate::graph::{Graph, is_view};
-use crate::stage::{Body, Read, Stage, Transfer};
-
-pub const AXES: usize = 5;
+use crate::layout::AXES;
+use crate::stage::{Read, Stage, Transfer};
 
 /// For each axis, a dimension.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Labels(pub [Option<u8>; AXES]);
 
 pub type LabelMap = FxHashMap<Value, Labels>;
@@ -75,12 +74,8 @@ pub fn splittable(graph: &Graph, stage: &Stage, result: usize) -> frit_types::Di
         shape[dim] = 0;
     } else if let Some(update) = Update::of(graph, stage.op) {
         shape.iter_mut().zip(&update.whole).filter(|(_, whole)| whole.is_none()).for_each(|(size, _)| *size = 0);
-    } else if let Some(body) = stage.bodies.last() {
-        let value = body.results[result].value;
-        let place = |inner: &Stage| inner.op.results.iter().position(|&other| other == value);
-        if let Some((inner, result)) = body.stages.iter().rev().find_map(|inner| Some((inner, place(inner)?))) {
-            return splittable(graph, inner, result);
-        }
+    } else if let Some((maker, result)) = stage.bodies.last().and_then(|body| body.maker(result)) {
+        return splittable(graph, maker, result);
     }
     shape
 }
@@ -90,20 +85,42 @@ pub fn of_space(graph: &Graph, stage: &Stage, results: Labels) -> Labels {
     Update::of(graph, stage.op).map_or(results, |update| results.map(|dim| update.whole[dim]))
 }
 
-/// Labels one more stage, on top of those that a kernel has so far.
+/// A way in which labels flow from some values to others. It is applied again whenever one of the former changes.
+#[derive(Clone, Copy)]
+enum Rule<'a> {
+    /// From the results of a stage without regions to what it reads.
+    Plain(&'a Stage<'a>),
+    /// Between a loop's result of some number, its parameters, and what it starts and goes on with.
+    Carry(&'a Stage<'a>, usize),
+    /// From a branch's result of some number to those of its regions.
+    Choice(&'a Stage<'a>, usize),
+}
+
+/// Labels one more stage, on top of those that a kernel has so far. Labels are only ever lost, so the worklist empties,
+/// after a few visits of each rule.
 pub struct Labeller<'a> {
     pub graph: &'a Graph<'a>,
     pub axes: &'a [usize],
     known: &'a LabelMap,
     pub new: LabelMap,
-    changed: bool,
-    /// The masks of the loops that have been visited.
+    /// The rule that each value sets off.
+    watchers: FxHashMap<Value, Rule<'a>>,
+    worklist: Vec<Rule<'a>>,
+    /// The masks of the loops in the stage.
     masks: Vec<Value>,
 }
 
 impl<'a> Labeller<'a> {
     pub fn new(graph: &'a Graph<'a>, axes: &'a [usize], known: &'a LabelMap) -> Self {
-        Self { graph, axes, known, new: LabelMap::default(), changed: false, masks: vec![] }
+        Self {
+            graph,
+            axes,
+            known,
+            new: LabelMap::default(),
+            watchers: FxHashMap::default(),
+            worklist: vec![],
+            masks: vec![],
+        }
     }
 
     pub fn get(&self, value: Value) -> Option<Labels> {
@@ -115,7 +132,7 @@ impl<'a> Labeller<'a> {
         let new = old.map_or(labels, |old| old.meet(labels));
         if old != Some(new) {
             self.new.insert(value, new);
-            self.changed = true;
+            self.worklist.extend(self.watchers.get(&value));
         }
     }
 
@@ -123,14 +140,16 @@ impl<'a> Labeller<'a> {
         stage.reads.iter().for_each(|read| self.demand(read.value, space.through(read, self.axes)));
     }
 
-    /// Passes the labels of a stage's results to all that it needs. Labels are only ever lost, so this ends.
-    pub fn settle(&mut self, stage: &Stage) {
-        loop {
-            self.changed = false;
-            self.stage(stage);
-            if !self.changed || stage.bodies.is_empty() {
-                return;
-            }
+    /// Has the labels of a stage's results flow to all that it needs, from now on.
+    pub fn follow(&mut self, stage: &'a Stage<'a>) {
+        self.add_rules(stage);
+        self.settle();
+    }
+
+    /// Passes on what has been demanded.
+    pub fn settle(&mut self) {
+        while let Some(rule) = self.worklist.pop() {
+            self.apply(rule);
         }
     }
 
@@ -141,13 +160,62 @@ impl<'a> Labeller<'a> {
                 self.demand(value, Labels::default());
             }
         }
-        self.settle(stage);
+        self.settle();
+    }
+
+    fn add_rules(&mut self, stage: &'a Stage<'a>) {
+        for inner in stage.bodies.iter().flat_map(|body| &body.stages).filter(|inner| !is_view(&inner.op.kind)) {
+            self.add_rules(inner);
+        }
+        let results = &stage.op.results;
+        match (&stage.op.kind, &stage.bodies[..]) {
+            (OpKind::While, [condition, _]) => {
+                (0..results.len()).for_each(|k| self.watch(&carried(stage, k), Rule::Carry(stage, k)));
+                self.transfer(&condition.results[0], Labels::default());
+            }
+            (OpKind::Case, _) => {
+                (0..results.len()).for_each(|k| self.watch(&results[k..=k], Rule::Choice(stage, k)));
+                self.transfer(&stage.transfers[0], Labels::default());
+            }
+            (OpKind::Grid { .. }, [body]) => {
+                body.results.iter().for_each(|result| self.transfer(result, Labels::default()))
+            }
+            _ if stage.mask.is_some() => self.masks.extend(stage.mask),
+            _ => self.watch(results, Rule::Plain(stage)),
+        }
+    }
+
+    fn watch(&mut self, values: &[Value], rule: Rule<'a>) {
+        self.watchers.extend(values.iter().map(|&value| (value, rule)));
+        self.worklist.push(rule);
+    }
+
+    fn apply(&mut self, rule: Rule) {
+        match rule {
+            Rule::Carry(stage, k) => {
+                let Some(labels) = self.unite(&carried(stage, k)) else { return };
+                self.transfer(&stage.bodies[1].results[k], labels);
+                self.transfer(&stage.transfers[k], labels);
+            }
+            Rule::Choice(stage, k) => {
+                let Some(labels) = self.get(stage.op.results[k]) else { return };
+                stage.bodies.iter().for_each(|branch| self.transfer(&branch.results[k], labels));
+            }
+            Rule::Plain(stage) => {
+                let Some(labels) = self.unite(&stage.op.results) else { return };
+                let shape = splittable(self.graph, stage, 0);
+                let labels = labels.map(|dim| (shape[dim] > 0).then_some(dim));
+                stage.op.results.iter().for_each(|&result| self.demand(result, labels));
+                stage.transfers.iter().for_each(|transfer| self.transfer(transfer, labels));
+                self.demand_reads(stage, of_space(self.graph, stage, labels));
+            }
+        }
     }
 
     /// Gives several values the labels that they all have.
-    fn unite(&mut self, values: impl Iterator<Item = Value> + Clone) -> Option<Labels> {
-        let labels = values.clone().filter_map(|value| self.get(value)).reduce(Labels::meet)?;
-        values.for_each(|value| self.demand(value, labels));
+    fn unite(&mut self, values: &[Value]) -> Option<Labels> {
+        let labels = values.iter().filter_map(|&value| self.get(value)).reduce(Labels::meet)?;
+        values.iter().for_each(|&value| self.demand(value, labels));
         Some(labels)
     }
 
@@ -156,48 +224,9 @@ impl<'a> Labeller<'a> {
             self.demand(read.value, labels.through(read, self.axes));
         }
     }
+}
 
-    fn stage(&mut self, stage: &Stage) {
-        let results = &stage.op.results;
-        match (&stage.op.kind, &stage.bodies[..]) {
-            (OpKind::While, [condition, body]) => {
-                for (k, &result) in results.iter().enumerate() {
-                    let same = [result, condition.region.params[k], body.region.params[k]];
-                    if let Some(labels) = self.unite(same.into_iter()) {
-                        self.transfer(&body.results[k], labels);
-                        self.transfer(&stage.transfers[k], labels);
-                    }
-                }
-                self.transfer(&condition.results[0], Labels::default());
-                self.body(body);
-                self.body(condition);
-            }
-            (OpKind::Case, branches) => {
-                self.transfer(&stage.transfers[0], Labels::default());
-                for branch in branches {
-                    for (&result, transfer) in results.iter().zip(&branch.results) {
-                        self.get(result).into_iter().for_each(|labels| self.transfer(transfer, labels));
-                    }
-                    self.body(branch);
-                }
-            }
-            (OpKind::Grid { .. }, [body]) => {
-                body.results.iter().for_each(|result| self.transfer(result, Labels::default()));
-                self.body(body);
-            }
-            _ if stage.mask.is_some() => self.masks.extend(stage.mask),
-            _ => {
-                let Some(labels) = self.unite(results.iter().copied()) else { return };
-                let shape = splittable(self.graph, stage, 0);
-                let labels = labels.map(|dim| (shape[dim] > 0).then_some(dim));
-                results.iter().for_each(|&result| self.demand(result, labels));
-                stage.transfers.iter().for_each(|transfer| self.transfer(transfer, labels));
-                self.demand_reads(stage, of_space(self.graph, stage, labels));
-            }
-        }
-    }
-
-    fn body(&mut self, body: &Body) {
-        body.stages.iter().rev().filter(|stage| !is_view(&stage.op.kind)).for_each(|stage| self.stage(stage));
-    }
+/// The values that are one carry of a loop.
+fn carried(stage: &Stage, k: usize) -> [Value; 3] {
+    [stage.op.results[k], stage.op.regions[0].params[k], stage.op.regions[1].params[k]]
 }

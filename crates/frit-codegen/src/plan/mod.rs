@@ -5,46 +5,50 @@
 //! stage, with one more choice: to stay on the host, with its regions planned in the same way.
 
 pub mod cost;
-mod group;
+mod fusion;
 pub mod labels;
-mod products;
-mod requests;
+mod matmuls;
+mod print;
+pub mod remarks;
 mod tally;
 
 use frit_ir::{Literal, Op, OpKind, Region, Value};
-use frit_kernel::{Remark, Target};
+use frit_kernel::{Fallback, Remark, Target};
 use rustc_hash::FxHashMap;
 
 use self::cost::Model;
-pub use self::group::Group;
-use self::group::{Request, Trial, stitched_shape};
+pub use self::fusion::Fusion;
+use self::fusion::{Request, Trial, stitched_shape};
 
+use self::remarks::{Boundary, Obstacle};
 use crate::Options;
 use crate::access::Update;
 use crate::graph::{Graph, is_view};
-use crate::remarks::{self, Boundary, Obstacle};
+use crate::layout::MAX_SLOTS;
+use crate::machine;
 use crate::stage::{self, Stage};
 
 /// Kernels are not merged past this many instructions, and a loop with more than the second number stays on the host.
 const MAX_CODE: f64 = 4000.0;
 const MAX_LOOP_CODE: f64 = 40000.0;
 /// How much faster the host must promise to be. Estimates of loop kernels miss what stays in registers between stages.
-/// That is no concern round a loop of many trips, which is a kernel either way.
+/// That is no concern round a loop of many iterations, which is a kernel either way.
 const HOST_MARGIN: f64 = 1.5;
-const MANY_TRIPS: f64 = 100.0;
+const MANY_ITERATIONS: f64 = 100.0;
 /// How many kernels a stage tries beside the first that needs it.
 const NEIGHBOURS: usize = 4;
 /// A constant of one value is uploaded up to this size, and filled by a kernel above it.
 const MAX_UPLOADED_SPLAT: usize = 4096;
 
 pub enum Node<'p> {
-    Kernel(Box<Group<'p>>),
+    Kernel(Box<Fusion<'p>>),
     /// A loop, branch, call, callback or barrier, a reshape of a buffer, or a buffer with any contents.
     Host {
         op: &'p Op,
         regions: Vec<Plan<'p>>,
         captured: Vec<Value>,
         remark: Option<Remark>,
+        fallback: Option<Fallback>,
     },
 }
 
@@ -56,13 +60,18 @@ pub struct Plan<'p> {
 }
 
 impl<'p> Plan<'p> {
-    /// Its kernels, at any depth. The condition of a counted loop is never run.
-    pub fn groups<'a>(&'a self, graph: &Graph) -> Vec<&'a Group<'p>> {
+    /// Its kernels at any depth, in order. A loop's body comes before its condition, which is never run if it is
+    /// counted.
+    pub fn fusions<'a>(&'a self, graph: &Graph) -> Vec<&'a Fusion<'p>> {
         let inside = |node: &'a Node<'p>| match node {
-            Node::Kernel(group) => vec![&**group],
+            Node::Kernel(fusion) => vec![&**fusion],
             Node::Host { op, regions, .. } => {
-                let is_counted = op.kind == OpKind::While && graph.counter(op).is_some();
-                regions[usize::from(is_counted)..].iter().flat_map(|plan| plan.groups(graph)).collect()
+                let run = match (&op.kind, &regions[..]) {
+                    (OpKind::While, [_, body]) if graph.counter(op).is_some() => vec![body],
+                    (OpKind::While, [condition, body]) => vec![body, condition],
+                    _ => regions.iter().collect(),
+                };
+                run.into_iter().flat_map(|plan| plan.fusions(graph)).collect()
             }
         };
         self.nodes.iter().flat_map(inside).collect()
@@ -93,13 +102,13 @@ pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, optio
     let Planner { mut nodes, model, mut time, .. } = planner;
     nodes.reverse();
     for node in &mut nodes {
-        if let Node::Kernel(group) = node {
-            group.finish(&model);
-            let is_donated = group.inputs.keys().any(|value| graph.donated.contains(value));
-            if !target.is_simd() || is_donated {
-                group.prefer_threads(&model, is_donated);
+        if let Node::Kernel(fusion) = node {
+            fusion.finish(&model);
+            let is_donated = fusion.inputs.keys().any(|value| graph.donated.contains(value));
+            if machine::strategy(target).prefers_threads || is_donated {
+                fusion.prefer_threads(&model, is_donated);
             }
-            time += group.estimate().time;
+            time += fusion.estimate().time;
         }
     }
     Plan { region, nodes, time }
@@ -108,7 +117,27 @@ pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, optio
 /// Whether a stage combines more arrays than a thread has registers for. A group would repeat the combiner for each
 /// round of shuffles, and the assembler would take minutes, so such a stage gets a kernel to itself at thread scope.
 fn is_vast(stage: &Stage) -> bool {
-    stage.bodies.is_empty() && stage.transfers.is_empty() && stage.op.results.len() > cost::MAX_SLOTS
+    stage.bodies.is_empty() && stage.transfers.is_empty() && stage.op.results.len() > MAX_SLOTS
+}
+
+/// A stage as a kernel of its own.
+struct Alone<'p> {
+    fusion: Fusion<'p>,
+    trial: Trial,
+    sink: bool,
+}
+
+/// A place for a stage in the fusion of some node.
+struct Candidate {
+    node: usize,
+    trial: Trial,
+    sink: bool,
+}
+
+/// The regions of a loop or branch, planned for the host to run.
+struct OnHost<'p> {
+    regions: Vec<Plan<'p>>,
+    time: f64,
 }
 
 /// Who needs a value. Nodes are numbered from the end of the region.
@@ -149,7 +178,7 @@ impl<'p> Planner<'_, 'p> {
             return self.add_host(stage, self.on_host(op), obstacle);
         }
 
-        let (sink, mut group, alone) = self.alone(&stage);
+        let Alone { mut fusion, trial: alone, sink } = self.alone(&stage);
         let mut time = alone.estimate.time;
         if !stage.bodies.is_empty() {
             if self.limit(&stage) == Some(0) {
@@ -161,10 +190,11 @@ impl<'p> Planner<'_, 'p> {
             if alone.buffers > self.max_buffers() {
                 return self.add_host(stage, self.on_host(op), Obstacle::TooManyArrays);
             }
-            let least_on_host = self.trips(op) * self.model.target.costs.launch;
+            let least_on_host = self.iterations(op) * self.model.target.costs.launch;
             let on_host = (time > least_on_host && self.options.group.is_none()).then(|| self.on_host(op));
             let is_outer = stage.bodies.iter().flat_map(|body| &body.stages).any(|inner| self.is_long_loop(inner.op));
-            if let Some(on_host) = on_host.filter(|on_host| on_host.1 * if is_outer { 1.0 } else { HOST_MARGIN } < time)
+            if let Some(on_host) =
+                on_host.filter(|on_host| on_host.time * if is_outer { 1.0 } else { HOST_MARGIN } < time)
             {
                 return self.add_host(stage, on_host, Obstacle::Slower);
             }
@@ -173,55 +203,55 @@ impl<'p> Planner<'_, 'p> {
             time += self.filling(&stage);
         }
 
-        let (node, trial) = match self.best_company(&stage, sink, time, alone.estimate.code) {
-            Ok((node, trial, sink)) => {
+        let (node, trial) = match self.best_fusion(&stage, sink, time, alone.estimate.code) {
+            Ok(Candidate { node, trial, sink }) => {
                 self.record(&stage, node, sink);
                 (node, trial)
             }
             Err(boundary) => {
-                (group.boundary, group.limit) = (boundary, self.limit(&stage));
+                (fusion.boundary, fusion.limit) = (boundary, self.limit(&stage));
                 self.record(&stage, self.nodes.len(), sink);
-                group.add(stage, alone);
-                return self.nodes.push(Node::Kernel(Box::new(group)));
+                fusion.add(stage, alone);
+                return self.nodes.push(Node::Kernel(Box::new(fusion)));
             }
         };
         let limit = self.limit(&stage);
-        if let Node::Kernel(group) = &mut self.nodes[node] {
-            group.limit = group.limit.into_iter().chain(limit).min();
-            group.add(stage, trial);
+        if let Node::Kernel(fusion) = &mut self.nodes[node] {
+            fusion.limit = fusion.limit.into_iter().chain(limit).min();
+            fusion.add(stage, trial);
         }
     }
 
     /// A grid is a kernel of its own, which changes its arrays in place.
     fn add_grid(&mut self, stage: Stage<'p>) {
         let request = self.request(&stage, true, None);
-        let mut group = Group::around(self.graph, &request);
-        let trial = group.try_adding(self.graph, &self.model, &request);
-        group.boundary = Boundary::Refused(Obstacle::Programs);
+        let mut fusion = Fusion::around(self.graph, &request);
+        let trial = fusion.try_adding(self.graph, &self.model, &request);
+        fusion.boundary = Boundary::Refused(Obstacle::Programs);
         self.record(&stage, self.nodes.len(), true);
-        group.add(stage, trial);
-        self.nodes.push(Node::Kernel(Box::new(group)));
+        fusion.add(stage, trial);
+        self.nodes.push(Node::Kernel(Box::new(fusion)));
     }
 
     fn limit(&self, stage: &Stage) -> Option<usize> {
         self.options.limits.get(&stage.number()?).copied().or(is_vast(stage).then_some(1))
     }
 
-    /// The stage as a kernel of its own, and whether it is best as a sink.
-    fn alone(&self, stage: &Stage<'p>) -> (bool, Group<'p>, Trial) {
+    /// An update is a sink if that is faster.
+    fn alone(&self, stage: &Stage<'p>) -> Alone<'p> {
         let attempt = |sink| {
             let request = self.request(stage, sink, None);
-            let group = Group::around(self.graph, &request);
+            let fusion = Fusion::around(self.graph, &request);
             let forced_group = if is_vast(stage) { Some(1) } else { self.model.forced_group };
-            let trial = group.try_adding(self.graph, &Model { forced_group, ..self.model }, &request);
-            (sink, group, trial)
+            let trial = fusion.try_adding(self.graph, &Model { forced_group, ..self.model }, &request);
+            Alone { fusion, trial, sink }
         };
         let whole = attempt(false);
         if Update::of(self.graph, stage.op).is_none() {
             return whole;
         }
         let sink = attempt(true);
-        if sink.2.estimate.time + self.filling(stage) < whole.2.estimate.time { sink } else { whole }
+        if sink.trial.estimate.time + self.filling(stage) < whole.trial.estimate.time { sink } else { whole }
     }
 
     /// The time that it takes to give a sink its array as a buffer, where that could have been avoided.
@@ -238,14 +268,8 @@ impl<'p> Planner<'_, 'p> {
         0.0
     }
 
-    /// The kernel that gains most from taking the stage, if any does, and whether it takes it as a sink.
-    fn best_company(
-        &self,
-        stage: &Stage<'p>,
-        sink: bool,
-        alone: f64,
-        code: f64,
-    ) -> Result<(usize, Trial, bool), Boundary> {
+    /// The fusion that gains most from taking the stage, if any does.
+    fn best_fusion(&self, stage: &Stage<'p>, sink: bool, alone: f64, code: f64) -> Result<Candidate, Boundary> {
         if self.options.unfused {
             return Err(Boundary::Refused(Obstacle::Requested));
         }
@@ -263,28 +287,29 @@ impl<'p> Planner<'_, 'p> {
             Some(Node::Kernel(_)) => Boundary::InPlace,
         });
         for node in [bound].into_iter().chain(kernels.take(NEIGHBOURS)) {
-            let Some(Node::Kernel(group)) = self.nodes.get(node) else { continue };
-            let consumer = stage.op.results.iter().any(|value| group.inputs.contains_key(value));
-            if group.has_programs() {
+            let Some(Node::Kernel(fusion)) = self.nodes.get(node) else { continue };
+            let consumer = stage.op.results.iter().any(|value| fusion.inputs.contains_key(value));
+            if fusion.has_programs() {
                 if consumer && best.is_err() {
                     best = Err(Boundary::Refused(Obstacle::Programs));
                 }
                 continue;
             }
-            // A stranger brings nothing but the launch, and may keep the kernel from taking its own producers.
-            let is_invited = group.stitched.is_some_and(|shape| shape == stitched.unwrap_or(&stage.space));
+            // An unrelated sibling brings nothing but the launch, and may keep the kernel from taking its own
+            // producers.
+            let is_invited = fusion.stitched.is_some_and(|shape| shape == stitched.unwrap_or(&stage.space));
             if !consumer
                 && !is_invited
                 && alone > 4.0 * launch
-                && !stage.inputs().any(|value| self.shares(group, value))
+                && !stage.inputs().any(|value| self.shares(fusion, value))
             {
                 continue;
             }
             let sink = sink && !consumer;
-            let mut trial = group.try_adding(self.graph, &self.model, &self.request(stage, sink, Some(node)));
-            let before = group.estimate();
+            let mut trial = fusion.try_adding(self.graph, &self.model, &self.request(stage, sink, Some(node)));
+            let before = fusion.estimate();
             if trial.estimate.time - before.time > 0.1 * allowance.min(launch) {
-                trial.search(&self.model, &group.axes);
+                trial.search(&self.model, &fusion.axes);
             }
             // A loop may be over the limit by itself, and still take in a little.
             let allowed =
@@ -293,7 +318,7 @@ impl<'p> Planner<'_, 'p> {
             let extra = (trial.estimate.time - before.time) * if is_invited { 0.7 } else { 1.0 };
             let obstacles = [
                 (
-                    group.limit.into_iter().chain(self.limit(stage)).any(|limit| group.members.len() >= limit),
+                    fusion.limit.into_iter().chain(self.limit(stage)).any(|limit| fusion.members.len() >= limit),
                     Obstacle::Oversized,
                 ),
                 (trial.estimate.code > allowed.max(MAX_CODE), Obstacle::TooMuchCode),
@@ -304,7 +329,7 @@ impl<'p> Planner<'_, 'p> {
                 Some((_, obstacle)) if consumer && best.is_err() => best = Err(Boundary::Refused(obstacle)),
                 Some(_) => {}
                 None => {
-                    (allowance, best) = (extra, Ok((node, trial, sink)));
+                    (allowance, best) = (extra, Ok(Candidate { node, trial, sink }));
                     if consumer {
                         break;
                     }
@@ -314,8 +339,8 @@ impl<'p> Planner<'_, 'p> {
         best
     }
 
-    fn shares(&self, group: &Group, value: Value) -> bool {
-        self.graph.elements(value) > 1 && group.inputs.contains_key(&value)
+    fn shares(&self, fusion: &Fusion, value: Value) -> bool {
+        self.graph.elements(value) > 1 && fusion.inputs.contains_key(&value)
     }
 
     /// Leaves room for scratch memory.
@@ -325,7 +350,11 @@ impl<'p> Planner<'_, 'p> {
 
     fn request<'a>(&self, stage: &'a Stage<'p>, sink: bool, node: Option<usize>) -> Request<'a, 'p> {
         let outside = |value: &Value| self.uses.get(value).is_some_and(|uses| uses.buffer || uses.reader != node);
-        Request { stage, sink, outputs: stage.op.results.iter().copied().filter(outside).collect() }
+        Request {
+            stage,
+            sink,
+            outputs: (0..stage.op.results.len()).filter(|&k| outside(&stage.op.results[k])).collect(),
+        }
     }
 
     /// Notes what a stage in the kernel `node` needs.
@@ -349,36 +378,36 @@ impl<'p> Planner<'_, 'p> {
         }
     }
 
-    fn trips(&self, op: &Op) -> f64 {
+    fn iterations(&self, op: &Op) -> f64 {
         match op.kind {
-            OpKind::While => self.graph.trips(op),
+            OpKind::While => self.graph.iterations(op),
             _ => 1.0 / op.regions.len().max(1) as f64,
         }
     }
 
     fn is_long_loop(&self, op: &Op) -> bool {
-        op.kind == OpKind::While && self.graph.trips(op) >= MANY_TRIPS
+        op.kind == OpKind::While && self.graph.iterations(op) >= MANY_ITERATIONS
     }
 
-    fn on_host(&self, op: &'p Op) -> (Vec<Plan<'p>>, f64) {
+    fn on_host(&self, op: &'p Op) -> OnHost<'p> {
         let regions: Vec<Plan> =
             op.regions.iter().map(|region| plan(self.graph, region, self.model.target, self.options)).collect();
         let (all, round_trip) = (regions.iter().map(|plan| plan.time).sum::<f64>(), self.model.target.costs.round_trip);
         let time = match op.kind {
-            OpKind::While if self.graph.counter(op).is_some() => self.trips(op) * regions[1].time,
-            OpKind::While => self.trips(op) * (all + round_trip),
-            OpKind::Case => self.trips(op) * all + round_trip,
+            OpKind::While if self.graph.counter(op).is_some() => self.iterations(op) * regions[1].time,
+            OpKind::While => self.iterations(op) * (all + round_trip),
+            OpKind::Case => self.iterations(op) * all + round_trip,
             _ => 0.0,
         };
-        (regions, time)
+        OnHost { regions, time }
     }
 
-    fn add_host(&mut self, stage: Stage<'p>, (regions, time): (Vec<Plan<'p>>, f64), obstacle: Obstacle) {
+    fn add_host(&mut self, stage: Stage<'p>, OnHost { regions, time }: OnHost<'p>, obstacle: Obstacle) {
         let remark = (stage.op.kind == OpKind::While).then(|| remarks::on_host(&stage, obstacle));
         let (op, node) = (stage.op, self.nodes.len());
         op.operands.iter().for_each(|&value| self.need_buffer(value, node, op.kind == OpKind::While));
         stage.captured.iter().for_each(|&value| self.need_buffer(value, node, false));
-        self.nodes.push(Node::Host { op, regions, captured: stage.captured, remark });
+        self.nodes.push(Node::Host { op, regions, captured: stage.captured, remark, fallback: obstacle.fallback() });
         self.time += time;
     }
 }

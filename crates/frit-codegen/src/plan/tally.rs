@@ -1,43 +1,14 @@
 //! What a kernel has to do, in a form that does not depend on how it will be laid out.
 
-use frit_ir::{OpKind, Value};
+use frit_ir::{Op, OpKind, Value};
 use rustc_hash::FxHashSet;
 
-use super::labels::{self, AXES, Labeller, Labels};
+use super::labels::{self, Labeller, Labels};
 use crate::access::Update;
 use crate::graph::is_view;
+use crate::layout::{Access, Extent, Flow};
 use crate::stage::{Body, Read, Stage, Transfer};
 use crate::tiling::{self, Sizes};
-
-/// A number of elements for each instance: `local`, times the tile of each axis in the set `axes`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Extent {
-    pub axes: u8,
-    pub local: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Flow {
-    Out,
-    In,
-    /// A loop reads the same elements in every trip, so they may be held in registers.
-    Invariant,
-}
-
-/// Loads or stores of global memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Access {
-    /// The stage's results, the steps for each, and the distinct elements that all of them touch.
-    pub kept: Extent,
-    pub steps: usize,
-    pub distinct: Extent,
-    /// Elements between neighbours along each axis, and along the nearest other dimension. 0 is no dependence.
-    pub strides: [u8; AXES],
-    pub local_stride: u8,
-    /// Of an element.
-    pub bytes: u8,
-    pub flow: Flow,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Item {
@@ -69,13 +40,13 @@ pub enum Item {
         is_passed_on: bool,
     },
     Access(Access),
-    /// The entry's product, where it is done in tiles.
+    /// The entry's matmul, where it is done in tiles.
     Tiles,
 }
 
-/// A product that may be done in tiles, with the extents of its batch, rows and columns.
+/// A matmul that may be done in tiles, with the extents of its batch, rows and columns.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Product {
+pub struct TalliedMatmul {
     pub whole: Sizes,
     pub extents: [Extent; 3],
 }
@@ -86,8 +57,8 @@ pub struct Entry {
     pub item: Item,
     pub runs: f64,
     pub copies: f64,
-    /// The product that it is a part of. Tiles take the place of all the other parts.
-    pub product: Option<Product>,
+    /// The matmul that it is a part of. Tiles take the place of all the other parts.
+    pub matmul: Option<TalliedMatmul>,
 }
 
 #[derive(Clone, Default)]
@@ -104,7 +75,7 @@ pub struct Tally {
 
 impl Tally {
     pub fn add(&mut self, entry: Entry) {
-        match self.entries.iter().position(|other| other.item == entry.item && other.product == entry.product) {
+        match self.entries.iter().position(|other| other.item == entry.item && other.matmul == entry.matmul) {
             Some(at) => {
                 self.entries[at].runs += entry.runs;
                 self.entries[at].copies += entry.copies;
@@ -116,8 +87,8 @@ impl Tally {
         }
     }
 
-    pub fn products(&self) -> impl Iterator<Item = Product> {
-        self.entries.iter().filter(|entry| entry.item == Item::Tiles).filter_map(|entry| entry.product)
+    pub fn matmuls(&self) -> impl Iterator<Item = TalliedMatmul> {
+        self.entries.iter().filter(|entry| entry.item == Item::Tiles).filter_map(|entry| entry.matmul)
     }
 
     pub fn remove(&mut self, entry: Entry) {
@@ -134,17 +105,17 @@ pub struct OuterRead {
 }
 
 /// Counts one labelled stage.
-pub struct Counter<'a> {
+pub struct Tallier<'a> {
     pub labeller: &'a Labeller<'a>,
     pub tally: &'a mut Tally,
     pub reads: Vec<(Value, OuterRead)>,
     /// Values that are defined inside the stage.
     pub inner: FxHashSet<Value>,
-    /// The product that is being counted.
-    pub product: Option<Product>,
+    /// The matmul that is being counted.
+    pub matmul: Option<TalliedMatmul>,
 }
 
-impl Counter<'_> {
+impl Tallier<'_> {
     /// `space` is given for an update that writes straight into its array.
     pub fn stage(&mut self, stage: &Stage, space: Option<Labels>, runs: f64) {
         let graph = self.labeller.graph;
@@ -152,15 +123,15 @@ impl Counter<'_> {
             (OpKind::While, [condition, body]) => {
                 self.tally.has_loop = true;
                 let counter = graph.counter(stage.op);
-                let trips = runs * graph.trips(stage.op);
+                let iterations = runs * graph.iterations(stage.op);
                 for (k, (&param, initial)) in body.region.params.iter().zip(&stage.transfers).enumerate() {
                     let runs = runs * graph.share_written(stage.op, k);
                     self.store(param, runs, true);
                     self.transfer(initial, param, runs);
                 }
-                self.body(body, &stage.op.results, trips);
+                self.body(body, &stage.op.results, iterations);
                 if counter.is_none() {
-                    self.body(condition, &[], trips);
+                    self.body(condition, &[], iterations);
                 }
             }
             (&OpKind::Grid { programs, .. }, [body]) => {
@@ -225,15 +196,12 @@ impl Counter<'_> {
         }
     }
 
-    /// Counts writing a value to its buffer.
-    pub fn output(&mut self, value: Value) {
-        let (graph, ty) = (self.labeller.graph, &self.labeller.graph.types[value]);
-        let maker = graph.definition(value).filter(|op| op.kind == OpKind::While);
-        let share =
-            maker.and_then(|op| Some(graph.share_written(op, op.results.iter().position(|&own| own == value)?)));
-        let runs = share.unwrap_or(1.0);
+    /// Counts writing one of an op's results to its buffer.
+    pub fn output(&mut self, op: &Op, k: usize) {
+        let (graph, value, is_loop) = (self.labeller.graph, op.results[k], op.kind == OpKind::While);
+        let (ty, runs) = (&graph.types[value], if is_loop { graph.share_written(op, k) } else { 1.0 });
         self.tally.traffic += runs * ty.bytes() as f64;
-        if maker.is_some() {
+        if is_loop {
             let extent = self.extent(self.labeller.get(value).unwrap_or_default(), &ty.shape, |_| true);
             self.add(
                 Item::Handover { extent, bytes: ty.dtype.bytes(), is_passed_on: graph.is_passed_on(value) },
@@ -255,7 +223,7 @@ impl Counter<'_> {
     }
 
     fn add(&mut self, item: Item, runs: f64, each: f64) {
-        self.tally.add(Entry { item, runs: runs * each, copies: each, product: self.product });
+        self.tally.add(Entry { item, runs: runs * each, copies: each, matmul: self.matmul });
     }
 
     fn body(&mut self, body: &Body, results: &[Value], runs: f64) {
@@ -283,15 +251,15 @@ impl Counter<'_> {
         if let Some(whole) = Sizes::of(graph, stage.op).filter(|whole| graph.has_tiles && whole.has_tiles()) {
             let extents =
                 tiling::roles(graph, stage.op).map(|dims| self.extent(labels, &stage.space, |dim| dims.contains(&dim)));
-            self.product = Some(Product { whole, extents });
+            self.matmul = Some(TalliedMatmul { whole, extents });
             self.add(Item::Tiles, runs, 1.0);
         }
         let update = Update::of(graph, stage.op);
         let serial = update.as_ref().map_or(&[][..], Update::serial);
-        let trips: f64 = serial.iter().map(|&dim| stage.space[dim] as f64).product();
+        let iterations: f64 = serial.iter().map(|&dim| stage.space[dim] as f64).product();
         for &(dims, cost) in &stage.work {
             let extent = self.extent(labels, &stage.space, |dim| dims & 1 << dim != 0 && !serial.contains(&dim));
-            self.add(Item::Work(extent), runs * trips, cost);
+            self.add(Item::Work(extent), runs * iterations, cost);
         }
         let kept = self.extent(labels, &stage.space, |dim| dim < stage.kept);
         let steps = self.extent(labels, &stage.space, |dim| dim >= stage.kept);
@@ -302,7 +270,7 @@ impl Counter<'_> {
         } else if steps.local > 1 || steps.axes != 0 {
             let runs_along =
                 |dims: std::ops::Range<usize>| stage.reads.iter().any(|read| read.strides[dims.clone()].contains(&1));
-            // A vector's lanes would rather take the columns of a product than its terms.
+            // A vector's lanes would rather take the columns of a matmul than its terms.
             let by_columns = !graph.has_tiles
                 && matches!(stage.op.kind, OpKind::Dot(_))
                 && runs_along(stage.kept.saturating_sub(1)..stage.kept);
@@ -310,7 +278,7 @@ impl Counter<'_> {
             self.add(Item::Combine { kept, steps, by_rows }, runs, stage.op.results.len() as f64);
         }
         stage.reads.iter().for_each(|read| self.read(read, &stage.space, stage.kept, labels, runs));
-        self.product = None;
+        self.matmul = None;
     }
 
     fn read(&mut self, read: &Read, space: &[usize], kept: usize, labels: Labels, runs: f64) {
@@ -329,7 +297,7 @@ impl Counter<'_> {
             item: Item::Exchange(self.extent(own, shape, |_| true)),
             runs,
             copies: 1.0,
-            product: self.product,
+            matmul: self.matmul,
         });
         if self.inner.contains(&read.value) {
             exchange.into_iter().for_each(|entry| self.tally.add(entry));
@@ -348,7 +316,7 @@ impl Counter<'_> {
             ),
             runs: runs * read.times,
             copies: read.times,
-            product: self.product,
+            matmul: self.matmul,
         };
         self.reads.push((read.value, OuterRead { access, exchange, bytes }));
     }

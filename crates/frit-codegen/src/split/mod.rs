@@ -1,4 +1,4 @@
-//! Two-pass forms of reductions, products, scatters and prefix scans with too few results to fill a device.
+//! Two-pass forms of reductions, matmuls and prefix scans with too few results to fill a device.
 //!
 //! The cuts depend on shapes alone, never on the device's size, so a sum has the same order on every run.
 //!
@@ -6,19 +6,17 @@
 //! rows. Its first pass then takes so few rows at a time that it can share their kernel, and the array is gone through
 //! once.
 //!
-//! Here too a large product is padded, if no tile would divide its rows or columns.
+//! Here too a large matmul is padded, if no tile would divide its rows or columns.
 
 mod order;
 mod write;
 
-use frit_ir::{Indexing, Op, OpKind, Program};
-use frit_kernel::Atomic;
-
+use frit_ir::{Op, OpKind, Program};
 use rustc_hash::FxHashSet;
 
 pub use self::order::expanded;
 use self::write::Writer;
-use crate::access::{self, Update};
+use crate::access;
 use crate::graph::{Graph, Splits, simple_combiner};
 use crate::tiling::Sizes;
 
@@ -32,7 +30,7 @@ const BLOCK_LENGTH: usize = 4096;
 const MAX_PIECES: usize = 1024;
 /// Less work than this takes about as long as the extra launch.
 const MIN_WORK: usize = 1 << 16;
-/// The side of a typical tile of a product, and about how many such tiles a large device needs.
+/// The side of a typical tile of a matmul, and about how many such tiles a large device needs.
 const TILE: usize = 128;
 const TILES: usize = 256;
 
@@ -40,9 +38,6 @@ const TILES: usize = 256;
 const MIN_STITCHED: usize = 1 << 19;
 const STITCHED_ROWS: std::ops::RangeInclusive<usize> = 32..=4096;
 const STITCHED_PIECE: usize = 1 << 13;
-
-/// The most bytes in a table that a scatter's pieces each have a copy of.
-const MAX_TABLE: usize = 32 << 10;
 
 /// The length of the pieces of a prefix scan.
 const SCAN_LENGTH: usize = 1024;
@@ -56,18 +51,17 @@ struct Cut {
     length: usize,
 }
 
-pub fn find(program: &mut Program, has_tiles: bool, is_deterministic: bool) -> Splits {
+pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
     let mut splits = Splits::default();
     let (mut cuts, mut awkward, mut stitched, mut by_rows) = (vec![], vec![], vec![], FxHashSet::default());
-    let mut graph = Graph::new(program, &splits, Default::default());
-    graph.is_deterministic = is_deterministic;
+    let graph = Graph::new(program, &splits, Default::default());
     program.body.walk(&mut |op| by_rows.extend(runs_along_rows(&graph, op)));
     program.body.walk(&mut |op| {
         if let Some(rows) = stitched_rows(&graph, op, &by_rows) {
             return stitched.push((op.clone(), rows));
         }
         let sizes = Sizes::of(&graph, op).filter(|sizes| has_tiles && sizes.has_tiles());
-        match sizes.map_or_else(|| choose(&graph, op), |sizes| product_cut(&graph, op, sizes)) {
+        match sizes.map_or_else(|| choose(&graph, op), |sizes| matmul_cut(&graph, op, sizes)) {
             Some(cut) => cuts.push((op.clone(), cut)),
             None if sizes.is_some_and(Sizes::is_large) => awkward.push(op.clone()),
             None => {}
@@ -81,13 +75,12 @@ pub fn find(program: &mut Program, has_tiles: bool, is_deterministic: bool) -> S
             splits.ops.insert(op.results[0], writer.ops);
         }
     };
-    awkward.iter().for_each(|op| replace(op, &|writer| writer.pad_product(op)));
+    awkward.iter().for_each(|op| replace(op, &|writer| writer.pad_matmul(op)));
     stitched.iter().for_each(|(op, rows)| replace(op, &|writer| writer.stitch(op, *rows)));
     for (op, cut) in &cuts {
         replace(op, &|writer| match &op.kind {
             OpKind::Reduce { dims } => writer.reduce(op, dims, *cut),
             OpKind::Dot(dims) => writer.dot(op, dims, *cut),
-            OpKind::Scatter { indexing, .. } => writer.scatter(op, indexing, *cut),
             &OpKind::Scan { dim, reverse } => drop(writer.scan(op, op.operands[0], dim, reverse, *cut)),
             _ => {}
         });
@@ -129,7 +122,6 @@ fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
             let terms = access::reduced(graph, op);
             cut_among(&terms, sum_pieces(results, terms.iter().product(), results <= 16)?)
         }
-        OpKind::Scatter { indexing, .. } => scatter_cut(graph, op, indexing),
         OpKind::Scan { dim, .. } => simple_combiner(&op.regions[0]).and_then(|_| scan_cut(shape, *dim)),
         _ => None,
     }
@@ -156,9 +148,9 @@ fn sum_pieces(results: usize, length: usize, by_rows: bool) -> Option<usize> {
     (pieces >= 8 && results * length >= MIN_WORK && (by_rows || length >= 1024)).then_some(pieces)
 }
 
-fn product_cut(graph: &Graph, op: &Op, sizes: Sizes) -> Option<Cut> {
+fn matmul_cut(graph: &Graph, op: &Op, sizes: Sizes) -> Option<Cut> {
     let tiles = sizes.batch * sizes.rows.div_ceil(TILE) * sizes.columns.div_ceil(TILE);
-    // A piece's sums are written and read again, which must be little beside reading its factors.
+    // A piece's accumulators are written and read again, which must be little beside reading its operands.
     let least = (4 * sizes.rows.min(sizes.columns)).clamp(TILE, 8 * TILE);
     let pieces = (TILES / tiles).min(sizes.terms / least);
     cut_among(&access::reduced(graph, op), pieces).filter(|_| pieces >= 3)
@@ -168,16 +160,6 @@ fn cut_among(reduced: &[usize], pieces: usize) -> Option<Cut> {
     let longest = (0..reduced.len()).max_by_key(|&which| reduced[which]).filter(|_| pieces > 0)?;
     let which = reduced.iter().position(|&size| size >= pieces).unwrap_or(longest);
     Some(cut(which, reduced[which], pieces))
-}
-
-/// Sums into a small table collide all the time, so each piece of the updates gets a table of its own.
-fn scatter_cut(graph: &Graph, op: &Op, indexing: &Indexing) -> Option<Cut> {
-    let update = Update::of(graph, op).filter(|update| update.atomic == Some(Atomic::Add))?;
-    let (table, data) = (&graph.types[op.results[0]], &graph.types[update.data[0]]);
-    let is_listed = !indexing.window_dims.contains(&0) && !indexing.index_batch.contains(&0);
-    let pieces = (data.elements() / (16 * table.elements()).max(BLOCK_LENGTH)).min(MAX_PIECES);
-    (is_listed && table.bytes() <= MAX_TABLE && pieces >= 16 && data.shape[0] >= pieces)
-        .then(|| cut(0, data.shape[0], pieces))
 }
 
 fn scan_cut(shape: &[usize], dim: usize) -> Option<Cut> {

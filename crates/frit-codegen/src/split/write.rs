@@ -1,6 +1,6 @@
 //! Writes the ops that take the place of one that is split. The last gives the results.
 
-use frit_ir::{DotDims, Indexing, Literal, Op, OpKind, Region, Value, Values};
+use frit_ir::{DotDims, Literal, Op, OpKind, Region, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Loc};
 use smallvec::{SmallVec, smallvec};
 
@@ -78,30 +78,7 @@ impl Writer<'_> {
         }
     }
 
-    pub fn scatter(&mut self, op: &Op, indexing: &Indexing, cut: Cut) {
-        let ArrayType { dtype, shape } = self.types[op.results[0]].clone();
-        let sign = if dtype.is_float() { 1 << (dtype.bits() - 1) } else { 0 };
-        let (nothing, first) = (self.scalar(dtype, sign), self.zero(self.types[op.operands[1]].dtype));
-        let (indices, updates) = (self.cut(op.operands[1], 0, cut, first), self.cut(op.operands[2], 0, cut, nothing));
-        let shifted = |dims: &Dims| dims.iter().map(|dim| dim + 1).collect::<Dims>();
-        let batch = |dims: &Dims| [0].into_iter().chain(shifted(dims)).collect();
-        let indexing = Box::new(Indexing {
-            window_dims: shifted(&indexing.window_dims),
-            collapsed: shifted(&indexing.collapsed),
-            index_map: shifted(&indexing.index_map),
-            array_batch: batch(&indexing.array_batch),
-            index_batch: batch(&indexing.index_batch),
-        });
-        let all = [&[cut.pieces], &shape[..]].concat();
-        let tables = self.push(OpKind::Broadcast { dims: smallvec![] }, &[nothing], dtype, &all, vec![]);
-        let kind = OpKind::Scatter { indexing, unique: false };
-        let tables = self.push(kind, &[tables, indices, updates], dtype, &all, op.regions.clone());
-        let sum =
-            self.push(OpKind::Reduce { dims: smallvec![0] }, &[tables, nothing], dtype, &shape, op.regions.clone());
-        self.push(OpKind::Binary(BinaryOp::Add), &[op.operands[0], sum], dtype, &shape, vec![]);
-    }
-
-    pub fn pad_product(&mut self, op: &Op) {
+    pub fn pad_matmul(&mut self, op: &Op) {
         let OpKind::Dot(dims) = &op.kind else { return };
         let (result, dtype) = (self.types[op.results[0]].clone(), self.types[op.operands[0]].dtype);
         let (mut shape, mut next) = (result.shape.clone(), dims.batch[0].len());
@@ -119,10 +96,10 @@ impl Writer<'_> {
             self.pad(op.operands[side], zero, last, 0, &padded)
         });
         if shape != result.shape {
-            let product = self.push(op.kind.clone(), &operands, result.dtype, &shape, vec![]);
+            let matmul = self.push(op.kind.clone(), &operands, result.dtype, &shape, vec![]);
             let kind = OpKind::Pad { low: smallvec![0; shape.len()], interior: smallvec![0; shape.len()] };
             let zero = self.zero(result.dtype);
-            self.ops.push(Op { kind, operands: smallvec![product, zero], ..op.clone() });
+            self.ops.push(Op { kind, operands: smallvec![matmul, zero], ..op.clone() });
         }
     }
 
@@ -170,11 +147,7 @@ impl Writer<'_> {
     }
 
     fn zero(&mut self, dtype: DType) -> Value {
-        self.scalar(dtype, 0)
-    }
-
-    fn scalar(&mut self, dtype: DType, bits: u64) -> Value {
-        self.push(OpKind::Constant(Literal::from_bits(dtype, [bits])), &[], dtype, &[], vec![])
+        self.push(OpKind::Constant(Literal::from_bits(dtype, [0])), &[], dtype, &[], vec![])
     }
 
     fn combiner(&mut self, binary: BinaryOp, dtype: DType) -> Region {

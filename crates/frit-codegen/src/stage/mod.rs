@@ -6,9 +6,10 @@
 //!
 //! Stages are found from the end of the region, by passing symbolic coordinates from each root to its operands.
 
+pub mod print;
 mod weight;
 
-use frit_ir::{Op, OpKind, Region, Value};
+use frit_ir::{Op, OpKind, Place, Region, Value};
 use frit_types::{Dims, Loc};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
@@ -81,12 +82,21 @@ pub struct Body<'p> {
     /// In program order. Those whose root is a view are needed only where the view must become a buffer.
     pub stages: Vec<Stage<'p>>,
     pub results: Vec<Transfer>,
+    /// For each result that a stage makes: the position of that stage, and of the value among its results.
+    makers: Vec<Option<(usize, usize)>>,
+}
+
+impl<'p> Body<'p> {
+    /// The stage that makes result `k`, and which of its own results that is.
+    pub fn maker(&self, k: usize) -> Option<(&Stage<'p>, usize)> {
+        self.makers[k].map(|(stage, result)| (&self.stages[stage], result))
+    }
 }
 
 impl Stage<'_> {
     /// The same in every plan of one program.
     pub fn number(&self) -> Option<u32> {
-        self.op.results.first().map(|value| value.as_u32())
+        self.op.id().map(Value::as_u32)
     }
 
     /// Instructions for one point.
@@ -145,7 +155,12 @@ fn stages<'p>(graph: &'p Graph<'p>, region: &'p Region, host: bool) -> Body<'p> 
     outer.sort_unstable();
     outer.into_iter().for_each(|value| finder.read(value));
     finder.stages.reverse();
-    Body { region, stages: finder.stages, results }
+    let mut made = FxHashMap::default();
+    for (position, stage) in finder.stages.iter().enumerate() {
+        made.extend(stage.op.results.iter().enumerate().map(|(result, &value)| (value, (position, result))));
+    }
+    let makers = region.results.iter().map(|value| made.get(value).copied()).collect();
+    Body { region, stages: finder.stages, results, makers }
 }
 
 /// A stage's wish for the element at `at`.
@@ -194,11 +209,16 @@ impl<'p> Reader<'p> for Finder<'p> {
     }
 }
 
+/// Whether an access takes the dimensions of its array in another order.
+fn is_turned(place: &Place) -> bool {
+    !place.along.iter().zip(&place.steps).filter(|&(_, &step)| step != 0).map(|(dim, _)| dim).is_sorted()
+}
+
 impl<'p> Finder<'p> {
     fn visit(&mut self, op: &'p Op) {
         let stored = op.results.iter().any(|value| self.stored.contains(value));
         // Nothing looks through a view that ends a split: to the rest of the program it is the op that was split.
-        let is_own = || self.graph.definition(op.results[0]).is_some_and(|own| std::ptr::eq(own, op));
+        let is_own = || !self.graph.splits.ops.contains_key(&op.results[0]);
         if is_view(&op.kind) && is_own() && !matches!(&op.kind, OpKind::Constant(literal) if literal.splat().is_none())
         {
             self.inline(op);
@@ -227,6 +247,8 @@ impl<'p> Finder<'p> {
         let repeats = demands.iter().map(|demand| self.evaluations(demand, elements)).sum::<f64>() / elements as f64;
         match op.kind {
             OpKind::DynamicSlice => true,
+            // A CPU stages no tiles, and would gather a strided one again for each row of a matmul.
+            OpKind::Load(ref place) if !self.graph.has_tiles && repeats > 16.0 && is_turned(place) => false,
             // A reference is read before its next version is made.
             OpKind::Load(_) => self.graph.reference(op.operands[0]).is_none(),
             // A tile is padded as it is staged, however often that happens.

@@ -138,8 +138,7 @@ impl<'a> Analysis<'a> {
                 }
                 &Stmt::Exchange { to, .. } => self.regs[to].pattern = None,
                 Stmt::Store(..) | Stmt::Atomic(..) | Stmt::Barrier(_) | Stmt::Poll | Stmt::Check { .. } => {}
-                Stmt::Copy(_) | Stmt::Await(_) | Stmt::LoadMatrices { .. } | Stmt::Multiply(_) | Stmt::EndUnless(_) => {
-                }
+                Stmt::Copy(_) | Stmt::Await(_) | Stmt::LoadMatrices { .. } | Stmt::Mma(_) | Stmt::EndUnless(_) => {}
                 Stmt::If { condition, then, otherwise } => {
                     for (arm, wanted) in [(then, true), (otherwise, false)] {
                         match self.narrow(possible, *condition, wanted) {
@@ -149,7 +148,7 @@ impl<'a> Analysis<'a> {
                         }
                     }
                 }
-                Stmt::Loop { head, condition, body } => {
+                Stmt::Loop { head, condition, body, .. } => {
                     let masks = masks + usize::from(self.loop_diverges(*condition, possible));
                     self.visit(head, possible, masks);
                     if !self.is_uniform(*condition, possible) {

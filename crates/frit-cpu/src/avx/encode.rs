@@ -3,7 +3,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::allocate::{Allocation, Place, Register, Step};
+use super::allocate::{Allocation, Register, Residence, Step};
 use super::opcodes::*;
 use super::program::{Address, Class, Inst, Operand, Program, Virtual};
 
@@ -30,9 +30,9 @@ const TRAP: u8 = 0xcc;
 const LOCK: u8 = 0xf0;
 const REX: u8 = 0x40;
 
-const RAX: Place = Operand::Register(Register::RAX);
-const RDX: Place = Operand::Register(Register::RDX);
-const RSP: Place = Operand::Register(Register::RSP);
+const RAX: Residence = Operand::Register(Register::RAX);
+const RDX: Residence = Operand::Register(Register::RDX);
+const RSP: Residence = Operand::Register(Register::RSP);
 
 pub fn function(program: &Program, allocation: &Allocation) -> Vec<u8> {
     let labels = vec![None; program.blocks.len()];
@@ -216,7 +216,7 @@ impl Encoder<'_> {
         }
     }
 
-    fn transfer(&mut self, class: Class, to: Place, from: Place) {
+    fn transfer(&mut self, class: Class, to: Residence, from: Residence) {
         let constant = if let Operand::Pooled(value) = from { self.program.values[value].constant } else { None };
         match (class, to, from, constant) {
             _ if to == from => {}
@@ -243,7 +243,7 @@ impl Encoder<'_> {
         self.bytes.push(opcode + register.number() % 8);
     }
 
-    fn encode(&mut self, code: Code, reg: Option<Register>, vvvv: Option<Register>, rm: Place) {
+    fn encode(&mut self, code: Code, reg: Option<Register>, vvvv: Option<Register>, rm: Residence) {
         let (reg, vvvv) = (reg.map_or(code.digit, Register::number), vvvv.map_or(0, Register::number));
         let (base, index) = match rm {
             Operand::Register(register) => (register.number(), 0),

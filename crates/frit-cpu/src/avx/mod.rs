@@ -42,7 +42,7 @@ fn prepare(mut function: Function) -> program::Program {
     program
 }
 
-/// How often each innermost loop that is not cold touches the stack on a trip.
+/// How often each innermost loop that is not cold touches the stack on an iteration.
 #[cfg(test)]
 pub fn stack_accesses(function: Function) -> Vec<usize> {
     use allocate::Step;
@@ -50,7 +50,7 @@ pub fn stack_accesses(function: Function) -> Vec<usize> {
 
     let program = prepare(function);
     let allocation = allocate::registers(&program);
-    let is_stack = |place: &allocate::Place| matches!(place, Operand::Memory(Address { base: None, .. }));
+    let is_stack = |place: &allocate::Residence| matches!(place, Operand::Memory(Address { base: None, .. }));
     let touches = |step: &&Step| match step {
         Step::Move { to, from, .. } => is_stack(to) || is_stack(from),
         Step::Inst(inst) => inst.operands.iter().any(is_stack),

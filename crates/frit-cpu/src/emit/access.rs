@@ -19,7 +19,7 @@ use crate::{LANES, LaneSet};
 
 /// Where the cells of a memory lie. Local memory interleaves the lanes, so that a uniform index reaches a vector.
 #[derive(Clone, Copy)]
-struct Layout {
+struct Addressing {
     start: Value,
     /// The bytes from `start` to index 0 of lane 0, from one index to the next, and from one lane to the next.
     bias: i64,
@@ -214,7 +214,7 @@ impl Emitter<'_> {
         slow
     }
 
-    fn layout(&mut self, address: Address) -> Layout {
+    fn layout(&mut self, address: Address) -> Addressing {
         let memory = self.kernel.mems[address.mem];
         let bytes = memory.cell.bytes() as i64;
         let (start, offset, stride, lane_stride) = match memory.space {
@@ -222,7 +222,12 @@ impl Emitter<'_> {
             Space::Shared { offset } => (self.scratch, offset, bytes, 0),
             Space::Local => (self.scratch, self.local_offsets[address.mem], bytes * LANES as i64, bytes),
         };
-        Layout { start, bias: (offset as i64).wrapping_add(address.offset.wrapping_mul(stride)), stride, lane_stride }
+        Addressing {
+            start,
+            bias: (offset as i64).wrapping_add(address.offset.wrapping_mul(stride)),
+            stride,
+            lane_stride,
+        }
     }
 
     /// The index of the first possible lane, according to its pattern.
@@ -285,7 +290,7 @@ impl Emitter<'_> {
     }
 
     /// Where a lane's staged index leads, if the lane is possible. A load costs less than taking a vector apart.
-    fn locate(&mut self, address: Address, layout: Layout, lane: usize) -> Option<Location> {
+    fn locate(&mut self, address: Address, layout: Addressing, lane: usize) -> Option<Location> {
         self.mask.possible.contains(lane).then(|| {
             let ty = scalar_type(self.kernel.regs[address.index]);
             let index = self.clif.ins().stack_load(I64, ty, self.staged_indices, lane as i32 * ty.bytes() as i32);

@@ -198,8 +198,8 @@ impl<'a> Emitter<'a> {
                 &Stmt::Shuffle { to, value, lane, width } => self.shuffle(to, value, lane, width as usize),
                 &Stmt::Exchange { to, how, address, value } => self.exchange(to, how, address, value),
                 Stmt::Barrier(_) | Stmt::Await(_) | Stmt::Check { .. } => {}
-                Stmt::Copy(_) | Stmt::LoadMatrices { .. } | Stmt::Multiply(_) => {
-                    unreachable!("a CPU has no matrix units")
+                Stmt::Copy(_) | Stmt::LoadMatrices { .. } | Stmt::Mma(_) => {
+                    unreachable!("a CPU has no tensor cores")
                 }
                 Stmt::EndUnless(_) => unreachable!("a vector's lanes cannot end"),
                 Stmt::Poll => self.poll(),
@@ -210,7 +210,7 @@ impl<'a> Emitter<'a> {
                     self.masked_arm(*condition, true, then);
                     self.masked_arm(*condition, false, otherwise);
                 }
-                Stmt::Loop { head, condition, body } => {
+                Stmt::Loop { head, condition, body, .. } => {
                     self.loops += 1;
                     if self.analysis.loop_diverges(*condition, self.mask.possible) {
                         self.masked_loop(head, *condition, body);

@@ -188,7 +188,7 @@ impl Emitter<'_> {
         let solo = self.mask.possible.solo().unwrap_or(0);
         match expr {
             Expr::Const(_) | Expr::Thread => unreachable!("the analysis knows every lane of {expr:?}"),
-            Expr::Pair(..) => unreachable!("a CPU has no matrix units"),
+            Expr::Pair(..) => unreachable!("a CPU has no tensor cores"),
             Expr::Block => self.block,
             Expr::Unary(op, _) => self.clif.unary(op, args[0]),
             Expr::Binary(op, _, b) => self.clif.binary(op, ty, args[0], args[1], self.constant(b)),
@@ -226,7 +226,7 @@ impl Emitter<'_> {
             Expr::Fma(..) => (0..a.len()).map(|part| self.clif.ins().fma(a[part], b[part], c[part])).collect(),
             Expr::Select(..) => self.clif.blend(&a, &b, &c),
             Expr::Cast(cast, from) => self.clif.cast_parts(cast, self.kernel.regs[from], ty, &a),
-            Expr::Pair(..) => unreachable!("a CPU has no matrix units"),
+            Expr::Pair(..) => unreachable!("a CPU has no tensor cores"),
             Expr::Get(var) => self.read(var),
         }
     }

@@ -1,6 +1,7 @@
 //! Kernels written through the builder, run on the device and on a plain evaluator.
 
 mod device;
+mod memory;
 mod operations;
 mod random;
 mod reference;
@@ -134,18 +135,18 @@ fn for_instances(b: &mut Builder, count: usize, body: impl FnOnce(&mut Builder, 
     b.when(exists, |b| body(b, instance));
 }
 
-/// Runs `body` with a counter that goes from zero up to `trips`.
-fn count_to(b: &mut Builder, trips: Reg, body: impl FnOnce(&mut Builder, Reg)) {
+/// Runs `body` with a counter that goes from zero up to `iterations`.
+fn count_to(b: &mut Builder, iterations: Reg, body: impl FnOnce(&mut Builder, Reg)) {
     let zero = b.int(Ty::I32, 0);
     let counter = b.var(zero);
     let head = |b: &mut Builder| {
-        let trip = b.get(counter);
-        b.compare(Direction::Lt, trip, trips)
+        let iteration = b.get(counter);
+        b.compare(Direction::Lt, iteration, iterations)
     };
     b.repeat(head, |b| {
-        let trip = b.get(counter);
-        body(b, trip);
-        let next = b.binary_imm(Binary::Add, trip, 1);
+        let iteration = b.get(counter);
+        body(b, iteration);
+        let next = b.binary_imm(Binary::Add, iteration, 1);
         b.set(counter, next);
     });
 }

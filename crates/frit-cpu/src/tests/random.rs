@@ -199,10 +199,10 @@ impl Generator {
                     b.push(Stmt::If { condition, then, otherwise });
                 }
                 _ => {
-                    let trips = self.operand(b, Ty::I32);
-                    let trips = b.binary_imm(Binary::URem, trips, 5);
-                    count_to(b, trips, |b, trip| {
-                        self.regs.push(trip);
+                    let iterations = self.operand(b, Ty::I32);
+                    let iterations = b.binary_imm(Binary::URem, iterations, 5);
+                    count_to(b, iterations, |b, iteration| {
+                        self.regs.push(iteration);
                         self.statements(b, depth + 1, crowd);
                         b.push(Stmt::Poll);
                     });
@@ -227,8 +227,8 @@ fn random_kernel(seed: u64, crowd: usize) -> Ready {
     let b = &mut case.b;
     for space in [Space::Shared { offset: 32 }, Space::Local] {
         let (cell, cells) = (g.one_of(Cell::ALL), 35);
-        let (mem, trips) = (b.declare(Memory { space, cell, cells }), b.int(Ty::I32, cells as i64));
-        count_to(b, trips, |b, index| {
+        let (mem, iterations) = (b.declare(Memory { space, cell, cells }), b.int(Ty::I32, cells as i64));
+        count_to(b, iterations, |b, index| {
             let value = b.cast(Cast::Signed, cell.ty(), index);
             store(b, mem, index, value);
         });

@@ -33,7 +33,7 @@ impl Warp<'_> {
                     self.run(then, taken);
                     self.run(otherwise, LaneSet(active.0 & !taken.0));
                 }
-                Stmt::Loop { head, condition, body } => {
+                Stmt::Loop { head, condition, body, .. } => {
                     let mut looping = active;
                     while looping != LaneSet(0) {
                         self.run(head, looping);

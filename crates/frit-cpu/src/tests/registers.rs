@@ -23,10 +23,10 @@ fn product(rows: usize, vectors: usize, idle: usize, column: fn(&mut Builder, Re
     let [left, right] = [rows, columns].map(|side| case.buffer(Cell::F32, floats(side * TERMS)));
     let outs: Vec<_> = (0..rows * vectors + idle).map(|_| case.buffer(Cell::F32, floats(LANES))).collect();
     let b = &mut case.b;
-    let (i, trips) = (instance(b), b.int(Ty::I32, TERMS as i64));
+    let (i, iterations) = (instance(b), b.int(Ty::I32, TERMS as i64));
     let first: Vec<Reg> = outs.iter().map(|&out| load(b, out, i)).collect();
     let sums: Vec<_> = first.iter().map(|&value| b.var(value)).collect();
-    count_to(b, trips, |b, term| {
+    count_to(b, iterations, |b, term| {
         let start = b.binary_imm(Binary::Mul, term, columns as i64);
         let index = b.binary(Binary::Add, start, i);
         let index = column(b, index);

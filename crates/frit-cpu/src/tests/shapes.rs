@@ -35,10 +35,10 @@ fn sum_rows(rows: usize, columns: usize, ty: Ty) -> Ready {
     let (x, out) = (case.buffer(cell_of(ty), ramp(ty, rows * columns)), case.output(cell_of(ty), rows));
     let b = &mut case.b;
     let (row, thread, zero) = (b.block(), b.thread(), b.constant(ty, 0));
-    let (sum, trips) = (b.var(zero), b.int(Ty::I32, columns.div_ceil(LANES) as i64));
-    count_to(b, trips, |b, trip| {
+    let (sum, iterations) = (b.var(zero), b.int(Ty::I32, columns.div_ceil(LANES) as i64));
+    count_to(b, iterations, |b, iteration| {
         let (start, passed) =
-            (b.binary_imm(Binary::Mul, row, columns as i64), b.binary_imm(Binary::Mul, trip, LANES as i64));
+            (b.binary_imm(Binary::Mul, row, columns as i64), b.binary_imm(Binary::Mul, iteration, LANES as i64));
         let column = b.binary(Binary::Add, passed, thread);
         let (exists, clamped) = (
             b.compare_imm(Direction::Lt, column, columns as i64),

@@ -30,9 +30,9 @@ impl Printer<'_> {
                 let (from, a) = (self.ty(a), self.register(a));
                 self.cast(cast, from, ty, to, a);
             }
-            Expr::Pair(factor, low, high) => {
+            Expr::Pair(mma_type, low, high) => {
                 let (low, high) = (self.register(low), self.register(high));
-                emit!(self, "cvt.rn.{factor}x2.f32 {to}, {high}, {low}");
+                emit!(self, "cvt.rn.{mma_type}x2.f32 {to}, {high}, {low}");
             }
             Expr::Get(var) => {
                 let from = self.var(var);

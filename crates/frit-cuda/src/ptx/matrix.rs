@@ -1,15 +1,19 @@
-//! Matrix units, and the copies that feed them.
+//! Tensor cores, and the copies that feed them.
 //!
-//! A warp group's product runs beside the code that follows it. The printer waits for it as late as the kernel IR's
+//! A warpgroup's matmul runs beside the code that follows it. The printer waits for it as late as the kernel IR's
 //! meaning allows: before a use of its results, a barrier, a store or control flow.
+//!
+//! If a kernel has `wgmma` in several basic blocks, `ptxas` up to 13.0 may take the registers of a fragment for dead
+//! after the `wgmma` that reads them, although a later iteration reads them again. So there each `wgmma` gets copies of
+//! its own, which do die with it.
 
-use frit_kernel::{self as kernel, Address, Factor, Multiply, Reg, Stmt, Tile, Transfer, Ty};
+use frit_kernel::{self as kernel, Address, AsyncCopy, Binary, Expr, Mma, MmaType, Reg, Stmt, Team, Tile, Ty, Unary};
 
 use super::memory::vector;
 use super::{Class, HOPPER, Operand, Printer, emit};
 
 impl Printer<'_> {
-    pub(super) fn start_copy(&mut self, Transfer { to, from, cells, when, reads }: Transfer) {
+    pub(super) fn start_copy(&mut self, AsyncCopy { to, from, cells, when, reads }: AsyncCopy) {
         let bytes = cells * self.kernel.mems[to.mem].cell.bytes();
         let (to, from, size) = (self.address(to), self.address(from), self.fresh(Class::B32));
         let (when, reads, cache) = (self.operand(when), self.operand(reads), if bytes == 16 { "cg" } else { "ca" });
@@ -28,21 +32,28 @@ impl Printer<'_> {
         emit!(self, "ldmatrix.sync.aligned.m8n8.x{}{order}.shared.b16 {}, {address}", to.len(), braced(&words));
     }
 
-    pub(super) fn multiply(&mut self, multiply: &Multiply) {
-        let Multiply { factor, to, sums, steps } = multiply;
+    pub(super) fn mma(&mut self, mma: &Mma) {
+        let Mma { mma_type, to, accumulators, steps } = mma;
         let totals: Vec<_> = to.iter().map(|&reg| self.define(reg)).collect();
         let is_zero = |&sum: &Reg| matches!(self.operand(sum), Operand::Immediate(_, bits) if bits == 0);
-        let from_zero = multiply.is_grouped() && sums.iter().all(is_zero);
+        let from_zero = mma.is_wgmma() && accumulators.iter().all(is_zero);
         if !from_zero {
-            totals.iter().zip(sums).for_each(|(&total, &sum)| self.copy(factor.sum(), total, self.operand(sum)));
+            totals
+                .iter()
+                .zip(accumulators)
+                .for_each(|(&total, &sum)| self.copy(mma_type.accumulator(), total, self.operand(sum)));
         }
-        let factors: Vec<_> = steps.iter().map(|step| step.each_ref().map(|operand| self.factor(operand))).collect();
-        if !multiply.is_grouped() {
-            return factors.iter().for_each(|[left, right]| self.multiply_in_warp(*factor, &totals, left, right));
+        let mut operands: Vec<_> =
+            steps.iter().map(|step| step.each_ref().map(|operand| self.mma_operand(operand))).collect();
+        if !mma.is_wgmma() {
+            return operands.iter().for_each(|[left, right]| self.multiply_in_warp(*mma_type, &totals, left, right));
+        }
+        if self.copies_fragments && matches!(steps[0][0], kernel::Operand::Fragment(_)) {
+            self.pin_copies(operands.iter_mut().flat_map(|[left, _]| left));
         }
         emit!(self, "wgmma.fence.sync.aligned");
-        let instruction = format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{factor}.{factor}", 2 * to.len());
-        for (number, ([left, right], step)) in factors.iter().zip(steps).enumerate() {
+        let instruction = format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{mma_type}.{mma_type}", 2 * to.len());
+        for (number, ([left, right], step)) in operands.iter().zip(steps).enumerate() {
             let orders = step.iter().filter_map(|operand| match operand {
                 kernel::Operand::Tile(tile) => Some(if tile.transposed { ", 1" } else { ", 0" }),
                 kernel::Operand::Fragment(_) => None,
@@ -54,10 +65,22 @@ impl Printer<'_> {
         self.unfinished.extend(to);
     }
 
-    /// Waits for the warp group's products, if a statement must not overtake them.
-    pub(super) fn finish_products_before(&mut self, stmt: Option<&Stmt>) {
+    /// Replaces registers by copies that the assembler leaves where they are. It would see through a `mov`, and could
+    /// hoist out of a loop what did not depend on the active lanes.
+    fn pin_copies<'o>(&mut self, registers: impl Iterator<Item = &'o mut Operand>) {
+        let lanes = self.fresh(Class::B32);
+        emit!(self, "activemask.b32 {lanes}");
+        for register in registers {
+            let copy = self.fresh(Class::B32);
+            emit!(self, "prmt.b32 {copy}, {register}, {lanes}, 0x3210");
+            *register = copy;
+        }
+    }
+
+    /// Waits for the warpgroup's matmuls, if a statement must not overtake them.
+    pub(super) fn finish_matmuls_before(&mut self, stmt: Option<&Stmt>) {
         let may_overtake = |stmt: &Stmt| {
-            matches!(stmt, Stmt::Let(..) | Stmt::Load(..) | Stmt::Copy(_) | Stmt::Multiply(_) | Stmt::Check { .. })
+            matches!(stmt, Stmt::Let(..) | Stmt::Load(..) | Stmt::Copy(_) | Stmt::Mma(_) | Stmt::Check { .. })
                 && !stmt.uses().iter().any(|reg| self.unfinished.contains(reg))
         };
         if !self.unfinished.is_empty() && !stmt.is_some_and(may_overtake) {
@@ -66,17 +89,17 @@ impl Printer<'_> {
         }
     }
 
-    fn multiply_in_warp(&mut self, factor: Factor, totals: &[Operand], left: &[Operand], right: &[Operand]) {
-        // Before Hopper, a product of `f64` has only 8 rows.
-        let parts = if factor == Factor::F64 && self.sm < HOPPER { 2 } else { 1 };
-        let (rows, depth, sum, right) = (16 / parts, factor.depth(), factor.sum(), braced(right));
+    fn multiply_in_warp(&mut self, mma_type: MmaType, totals: &[Operand], left: &[Operand], right: &[Operand]) {
+        // Before Hopper, a matmul of `f64` has only 8 rows.
+        let parts = if mma_type == MmaType::F64 && self.sm < HOPPER { 2 } else { 1 };
+        let (rows, depth, sum, right) = (16 / parts, mma_type.depth(), mma_type.accumulator(), braced(right));
         for (totals, left) in totals.chunks(totals.len() / parts).zip(left.chunks(left.len() / parts)) {
-            let (totals, left, types) = (braced(totals), braced(left), format!("{sum}.{factor}.{factor}.{sum}"));
+            let (totals, left, types) = (braced(totals), braced(left), format!("{sum}.{mma_type}.{mma_type}.{sum}"));
             emit!(self, "mma.sync.aligned.m{rows}n8k{depth}.row.col.{types} {totals}, {left}, {right}, {totals}");
         }
     }
 
-    fn factor(&mut self, operand: &kernel::Operand) -> Vec<Operand> {
+    fn mma_operand(&mut self, operand: &kernel::Operand) -> Vec<Operand> {
         match operand {
             kernel::Operand::Fragment(regs) => regs.iter().map(|&reg| self.register(reg)).collect(),
             kernel::Operand::Tile(tile) => vec![self.descriptor(tile)],
@@ -94,6 +117,19 @@ impl Printer<'_> {
         emit!(self, "mov.b64 {descriptor}, {{{low}, {high}}}");
         descriptor
     }
+}
+
+/// How many basic blocks of the machine code hold a `wgmma`. The assembler gives divisions and roots a slow path.
+pub(super) fn blocks_with_wgmma(stmts: &[Stmt]) -> usize {
+    use Binary::{Div, Rem, UDiv, URem};
+    let branches = |stmt: &Stmt| match stmt {
+        Stmt::Let(_, expr) => matches!(expr, Expr::Binary(Div | Rem | UDiv | URem, ..) | Expr::Unary(Unary::Sqrt, _)),
+        Stmt::If { .. } | Stmt::Loop { .. } | Stmt::Poll | Stmt::EndUnless(_) | Stmt::Barrier(Team::Grid) => true,
+        _ => false,
+    };
+    let is_wgmma = |stmt: &Stmt| matches!(stmt, Stmt::Mma(mma) if mma.is_wgmma());
+    let nested: usize = stmts.iter().flat_map(Stmt::children).map(|inner| blocks_with_wgmma(inner)).sum();
+    nested + stmts.split(branches).filter(|block| block.iter().any(is_wgmma)).count()
 }
 
 fn braced(words: &[Operand]) -> String {

@@ -41,7 +41,7 @@ impl Printer<'_> {
         let kernel = self.kernel;
         let shared = if dynamic_shared_bytes(kernel) > 0 { "dynamic_shared" } else { "static_shared" };
         if kernel.shared_bytes() > dynamic_shared_bytes(kernel) {
-            let alignment = if self.has_warp_groups { Tile::ALIGNMENT } else { 16 };
+            let alignment = if self.has_warpgroups { Tile::ALIGNMENT } else { 16 };
             emit!(self, ".shared .align {alignment} .b8 {shared}[{}]", kernel.shared_bytes());
         }
         walk(&kernel.body, &mut |stmt| {
@@ -58,8 +58,8 @@ impl Printer<'_> {
         let base = self.fresh(if matches!(memory.space, Space::Shared { .. }) { Class::B32 } else { Class::B64 });
         match memory.space {
             Space::Global { param, .. } => {
-                emit!(self, "ld.param.u64 {base}, [arg{}]", if self.takes_table { 0 } else { param });
-                if self.takes_table {
+                emit!(self, "ld.param.u64 {base}, [arg{}]", if self.kernel.takes_table { 0 } else { param });
+                if self.kernel.takes_table {
                     emit!(self, "ld.u64 {base}, [{base}+{}]", 8 * param);
                 }
                 emit!(self, "cvta.to.global.u64 {base}, {base}");

@@ -4,6 +4,7 @@
 //! as plain bits, and each instruction says how it reads them.
 
 mod arithmetic;
+pub(crate) mod control;
 mod matrix;
 mod memory;
 pub(crate) mod sizes;
@@ -16,8 +17,8 @@ use cranelift_entity::{EntitySet, SecondaryMap};
 use frit_kernel::{Expr, Kernel, Mem, Reg, Stmt, Target, Tile, Ty, Var, eval};
 use frit_types::{Error, Frame, Result};
 
+use self::control::takes_control_block;
 use self::sizes::Size;
-use crate::control::takes_control_block;
 
 /// Each architecture that is printed for by name, with the first PTX version that has it.
 const ARCHITECTURES: &[(u32, &str)] = &[
@@ -37,9 +38,9 @@ const ARCHITECTURES: &[(u32, &str)] = &[
 /// An unknown card gets PTX for this architecture at most, which every assembler that knows the card will accept.
 const PORTABLE: u32 = 90;
 
-/// The architecture that has warp groups. Code that uses them runs on no other, and needs a later version of PTX.
+/// The architecture that has warpgroups. Code that uses them runs on no other, and needs a later version of PTX.
 const HOPPER: u32 = 90;
-const WARP_GROUPS_VERSION: &str = "8.0";
+const WARPGROUPS_VERSION: &str = "8.0";
 
 /// A kernel with more shared memory than this must be given it at launch.
 const STATIC_SHARED_BYTES: usize = 48 << 10;
@@ -53,6 +54,11 @@ pub fn print(kernel: &Kernel, target: &Target) -> Result<String> {
     Ok(dialect.module([&dialect.entry(kernel, 0, target, &[], None)]))
 }
 
+/// Ten times the compute capability of an NVIDIA GPU.
+pub(crate) fn capability(target: &Target) -> Option<u32> {
+    target.name.strip_prefix("sm_")?.parse().ok()
+}
+
 pub(crate) fn dynamic_shared_bytes(kernel: &Kernel) -> usize {
     Some(kernel.shared_bytes()).filter(|&bytes| bytes > STATIC_SHARED_BYTES).unwrap_or(0)
 }
@@ -64,7 +70,7 @@ pub(crate) struct Entry {
     pub text: String,
     /// The directives for the files that its line table mentions.
     files: Vec<String>,
-    has_warp_groups: bool,
+    has_warpgroups: bool,
 }
 
 /// A source line, with the number that its file has throughout a program.
@@ -90,11 +96,6 @@ pub(crate) fn parameters(text: &str, name: &str) -> Option<(usize, String)> {
     })
 }
 
-/// Whether a kernel's only argument, beside the control block, is the address of a table of its buffers.
-pub(crate) fn takes_table(kernel: &Kernel, target: &Target) -> bool {
-    kernel.params > target.max_params
-}
-
 #[derive(Clone, Copy)]
 pub(crate) struct Dialect {
     sm: u32,
@@ -103,7 +104,7 @@ pub(crate) struct Dialect {
 
 impl Dialect {
     pub fn of(target: &Target) -> Result<Self> {
-        let card: Option<u32> = target.name.strip_prefix("sm_").and_then(|number| number.parse().ok());
+        let card = capability(target);
         let suits = |sm: u32| card.is_some_and(|card| sm == card || sm <= card.min(PORTABLE));
         match ARCHITECTURES.iter().rfind(|(sm, _)| suits(*sm)) {
             Some(&(sm, version)) => Ok(Self { sm, version }),
@@ -113,8 +114,8 @@ impl Dialect {
 
     pub fn module<'a>(self, entries: impl IntoIterator<Item = &'a Entry>) -> String {
         let entries: Vec<&Entry> = entries.into_iter().collect();
-        let (version, suffix, alignment) = match entries.iter().any(|entry| entry.has_warp_groups) {
-            true => (WARP_GROUPS_VERSION, "a", Tile::ALIGNMENT),
+        let (version, suffix, alignment) = match entries.iter().any(|entry| entry.has_warpgroups) {
+            true => (WARPGROUPS_VERSION, "a", Tile::ALIGNMENT),
             false => (self.version, "", 16),
         };
         let mut text = format!(".version {version}\n.target sm_{}{suffix}\n.address_size 64\n\n", self.sm);
@@ -135,7 +136,6 @@ impl Dialect {
     ) -> Entry {
         let mut printer = Printer {
             kernel,
-            takes_table: takes_table(kernel, target),
             lines,
             line: None,
             sizes: sizes.unwrap_or_default(),
@@ -149,7 +149,8 @@ impl Dialect {
             bases: SecondaryMap::new(),
             varying: teams::varying(kernel),
             converged: true,
-            has_warp_groups: kernel.has_warp_groups(),
+            has_warpgroups: kernel.has_warpgroups(),
+            copies_fragments: matrix::blocks_with_wgmma(&kernel.body) > 1,
             unfinished: Vec::new(),
         };
         printer.bind_memories();
@@ -159,7 +160,7 @@ impl Dialect {
         let (name, cooperative) = (format!("{}_{position}", kernel.name), kernel.is_cooperative());
         let control = takes_control_block(kernel).then(|| "control".into());
         let params =
-            (0..if printer.takes_table { 1 } else { kernel.params }).map(|param| format!("arg{param}")).chain(control);
+            (0..if kernel.takes_table { 1 } else { kernel.params }).map(|param| format!("arg{param}")).chain(control);
         let params = params.chain((0..printer.sizes.len()).map(|size| format!("size{size}")));
         let threads = if sizes.is_some() { kernel.block_threads.max(USUAL_BLOCK) } else { kernel.block_threads };
         let params: Vec<_> = params.map(|param| format!("\n\t.param .u64 {param}")).collect();
@@ -167,8 +168,8 @@ impl Dialect {
         let mut text = format!(".visible .entry {name}({})\n.maxntid {}\n", params.join(","), threads);
         if cooperative {
             text += &format!(".minnctapersm {}\n", kernel.blocks.div_ceil(target.processors));
-        } else if kernel.residents > 1 {
-            text += &format!(".minnctapersm {}\n", kernel.residents);
+        } else if kernel.min_resident_blocks > 1 {
+            text += &format!(".minnctapersm {}\n", kernel.min_resident_blocks);
         }
         text += "{\n";
         for ((ty, prefix), count) in CLASSES.into_iter().zip(printer.counts).filter(|&(_, count)| count > 0) {
@@ -180,7 +181,7 @@ impl Dialect {
             name,
             text: text + &printer.text + "\tret;\n}\n",
             files,
-            has_warp_groups: printer.has_warp_groups,
+            has_warpgroups: printer.has_warpgroups,
         }
     }
 }
@@ -238,7 +239,6 @@ impl Display for Suffix {
 
 struct Printer<'a> {
     kernel: &'a Kernel,
-    takes_table: bool,
     /// For each of the kernel's origins.
     lines: &'a [Option<Line>],
     /// The file and the line that the table has reached.
@@ -257,8 +257,10 @@ struct Printer<'a> {
     varying: EntitySet<Reg>,
     /// Whether whole warps reach the statement being printed.
     converged: bool,
-    has_warp_groups: bool,
-    /// The results of warp groups' products that may still be running.
+    has_warpgroups: bool,
+    /// Whether each `wgmma` gets its own copies of its fragments. See [`matrix`].
+    copies_fragments: bool,
+    /// The results of warpgroups' matmuls that may still be running.
     unfinished: Vec<Reg>,
 }
 
@@ -328,7 +330,7 @@ impl Printer<'_> {
 
     fn stmts(&mut self, stmts: &[Stmt]) {
         for stmt in stmts {
-            self.finish_products_before(Some(stmt));
+            self.finish_matmuls_before(Some(stmt));
             match *stmt {
                 Stmt::Let(to, Expr::Const(bits)) if self.ty(to) != Ty::Pred => {
                     self.regs[to] = Some(Operand::Immediate(self.ty(to), bits));
@@ -346,7 +348,7 @@ impl Printer<'_> {
                 Stmt::Copy(transfer) => self.start_copy(transfer),
                 Stmt::Await(batches) => self.await_copies(batches),
                 Stmt::LoadMatrices { ref to, address, transposed } => self.load_matrices(to, address, transposed),
-                Stmt::Multiply(ref multiply) => self.multiply(multiply),
+                Stmt::Mma(ref mma) => self.mma(mma),
                 Stmt::Check { .. } => {}
                 Stmt::Barrier(team) => self.barrier(team),
                 Stmt::Poll => self.poll(),
@@ -357,12 +359,12 @@ impl Printer<'_> {
                 Stmt::If { condition, ref then, ref otherwise } => {
                     self.governed_by(condition, |this| this.branch(condition, then, otherwise));
                 }
-                Stmt::Loop { ref head, condition, ref body } => {
+                Stmt::Loop { ref head, condition, ref body, .. } => {
                     self.governed_by(condition, |this| this.repeat(head, condition, body));
                 }
             }
         }
-        self.finish_products_before(None);
+        self.finish_matmuls_before(None);
     }
 
     /// For the length of one expression, the arguments that hold its sizes stand in for those constants.

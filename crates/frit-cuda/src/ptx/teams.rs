@@ -13,8 +13,8 @@
 use cranelift_entity::EntitySet;
 use frit_kernel::{Expr, Kernel, Reg, Space, Stmt, Team, Ty, Var};
 
+use super::control::{FLAG_ADDRESS, INTERRUPTED, RELAY, TICK_BITS, takes_control_block};
 use super::{Class, Operand, Printer, emit};
-use crate::control::{FLAG_ADDRESS, INTERRUPTED, RELAY, TICK_BITS, takes_control_block};
 
 const WARP: u32 = 32;
 
@@ -88,8 +88,8 @@ impl Printer<'_> {
                 emit!(self, "bar.warp.sync {members}");
             }
             Team::Block => {
-                // Warp groups read shared memory by another path than threads write it.
-                if self.has_warp_groups {
+                // Warpgroups read shared memory by another path than threads write it.
+                if self.has_warpgroups {
                     emit!(self, "fence.proxy.async.shared::cta");
                 }
                 emit!(self, "bar.sync 0")
@@ -107,7 +107,7 @@ impl Printer<'_> {
         relay
     }
 
-    /// See "Interrupts" in [`crate::control`].
+    /// See "Interrupts" in [`super::control`].
     pub(super) fn poll(&mut self) {
         let [tick, word, lanes] = [Class::B32; 3].map(|class| self.fresh(class));
         let (flag, test, done) = (self.fresh(Class::B64), self.fresh(Class::Pred), self.new_label());
@@ -180,14 +180,16 @@ impl Variation<'_> {
     /// `diverged` says that only some lanes may be running.
     fn stmts(&mut self, stmts: &[Stmt], diverged: bool) {
         for stmt in stmts {
+            let is_broadcast = matches!(*stmt, Stmt::Shuffle { lane, width: WARP, .. } if !self.regs.contains(lane));
             let varies = stmt.uses().iter().any(|&reg| self.regs.contains(reg))
                 || match *stmt {
                     Stmt::Let(_, Expr::Thread) | Stmt::Shuffle { .. } | Stmt::Exchange { .. } => true,
-                    Stmt::LoadMatrices { .. } | Stmt::Multiply(_) => true,
+                    Stmt::LoadMatrices { .. } | Stmt::Mma(_) => true,
                     Stmt::Let(_, Expr::Get(var)) => self.vars.contains(var),
                     Stmt::Load(_, address) => self.kernel.mems[address.mem].space == Space::Local,
                     _ => false,
                 };
+            let varies = varies && !is_broadcast;
             if let Stmt::Set(var, _) = *stmt {
                 self.changed |= (varies || diverged) && self.vars.insert(var);
             }

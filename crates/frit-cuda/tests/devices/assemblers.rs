@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use frit_cuda::{AssemblerChoice, AssemblerSettings, CudaDevice, inspect, ptx};
-use frit_kernel::{Binary, Cell, Kernel, KernelId, Stmt, Target, Team};
+use frit_kernel::{Address, Binary, Cell, Kernel, KernelId, Memory, MmaType, Operand, Space, Stmt, Target, Team, Tile};
 use frit_runtime::{Device, KernelReport};
 use frit_types::Result;
 
@@ -22,6 +22,27 @@ fn each_card_gets_the_lowest_version_and_unknown_ones_portable_code() {
     for sm in [80, 87, 88, 89, 100, 103, 110, 120, 121] {
         inspect(&[add(1)], &Target::nvidia(sm), &real_ptxas(), &Default::default()).unwrap();
     }
+}
+
+#[test]
+fn a_wgmma_reads_copies_of_its_fragments_if_another_is_in_another_basic_block() {
+    let copies = |between: Binary| {
+        let twice = kernel(1, 128, |b| {
+            let (data, thread) = (b.output(0, Cell::F32, 128), b.thread());
+            let mem = b.declare(Memory { space: Space::Shared { offset: 0 }, cell: Cell::U16, cells: 128 });
+            let address = Address { mem, index: b.int(frit_kernel::Ty::I32, 0), offset: 0 };
+            let right = Operand::Tile(Tile { address, width: 16, panel: 128, transposed: false });
+            let step = [Operand::Fragment([thread; 4].into()), right];
+            let start = b.read(data, thread, 0);
+            let first = b.mma(MmaType::F16, &[start; 4], vec![step.clone()]);
+            let next = b.binary(between, first[0], start);
+            let second = b.mma(MmaType::F16, &[next; 4], vec![step]);
+            b.write(data, thread, 0, second[0]);
+        });
+        inspect(std::slice::from_ref(&twice), &Target::nvidia(90), &real_ptxas(), &Default::default()).unwrap();
+        ptx::print(&twice, &Target::nvidia(90)).unwrap().matches("prmt").count()
+    };
+    assert_eq!([Binary::Mul, Binary::Div].map(copies), [0, 8]);
 }
 
 /// Keeps 100 values alive across a barrier.

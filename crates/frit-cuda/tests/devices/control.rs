@@ -6,8 +6,8 @@ use frit_types::Direction;
 use crate::harness::{Shorthand, expect, kernel, noise};
 
 /// Runs `value = step(value)` a number of times that may differ between threads.
-fn iterate(b: &mut Builder, trips: Reg, start: Reg, step: impl FnOnce(&mut Builder, Reg) -> Reg) -> Reg {
-    let (left, value) = (b.var(trips), b.var(start));
+fn iterate(b: &mut Builder, iterations: Reg, start: Reg, step: impl FnOnce(&mut Builder, Reg) -> Reg) -> Reg {
+    let (left, value) = (b.var(iterations), b.var(start));
     let head = |b: &mut Builder| {
         let before = b.get(left);
         let after = b.binary_imm(Binary::Sub, before, 1);
@@ -49,9 +49,10 @@ fn threads_leave_nested_loops_and_take_branches_on_their_own() {
 
 const WIDTHS: [u32; 6] = [1, 2, 4, 8, 16, 32];
 
-/// Each team of lanes rotates its values by one lane on each trip of a loop. Its `trips` are given by its number.
-fn check_rotation(ty: Ty, trips: (i64, i64), rotate: impl Fn(&mut Builder, Reg, Reg, u32) -> Reg) {
-    let (least, spread) = trips;
+/// Each team of lanes rotates its values by one lane on each iteration of a loop. Its `iterations` are given by its
+/// number.
+fn check_rotation(ty: Ty, iterations: (i64, i64), rotate: impl Fn(&mut Builder, Reg, Reg, u32) -> Reg) {
+    let (least, spread) = iterations;
     let kernel = kernel(1, 64, |b| {
         let (input, output) = (b.input(0, Cell::I64, 64), b.output(1, Cell::I64, 64 * WIDTHS.len()));
         let (thread, integer) = (b.thread(), if ty.bits() == 64 { Ty::I64 } else { Ty::I32 });
@@ -60,11 +61,11 @@ fn check_rotation(ty: Ty, trips: (i64, i64), rotate: impl Fn(&mut Builder, Reg, 
         let start = if ty == Ty::Pred { b.compare_imm(Direction::Ne, bits, 0) } else { b.cast(Cast::Bits, ty, bits) };
         for (row, width) in WIDTHS.into_iter().enumerate() {
             let team = b.binary_imm(Binary::UDiv, thread, width.into());
-            let trips = b.binary_imm(Binary::URem, team, spread);
-            let trips = b.binary_imm(Binary::Add, trips, least);
+            let iterations = b.binary_imm(Binary::URem, team, spread);
+            let iterations = b.binary_imm(Binary::Add, iterations, least);
             let next = b.binary_imm(Binary::Add, thread, 1);
             let lane = b.binary_imm(Binary::URem, next, width.into());
-            let end = iterate(b, trips, start, |b, value| rotate(b, value, lane, width));
+            let end = iterate(b, iterations, start, |b, value| rotate(b, value, lane, width));
             let [one, zero] = [1, 0].map(|bit| b.int(integer, bit));
             let bits = if ty == Ty::Pred { b.select(end, one, zero) } else { b.cast(Cast::Bits, integer, end) };
             let bits = b.cast(Cast::Unsigned, Ty::I64, bits);
@@ -85,16 +86,16 @@ const APART: (i64, i64) = (0, 5);
 #[test]
 fn shuffles_of_every_type() {
     for &ty in Ty::ALL {
-        for trips in [TOGETHER, APART] {
-            check_rotation(ty, trips, |b, value, lane, width| b.shuffle(value, lane, width));
+        for iterations in [TOGETHER, APART] {
+            check_rotation(ty, iterations, |b, value, lane, width| b.shuffle(value, lane, width));
         }
     }
 }
 
 #[test]
 fn barriers_of_lanes() {
-    for trips in [TOGETHER, APART] {
-        check_rotation(Ty::I32, trips, |b, value, lane, width| {
+    for iterations in [TOGETHER, APART] {
+        check_rotation(Ty::I32, iterations, |b, value, lane, width| {
             let space = Space::Shared { offset: 256 * width.ilog2() as usize };
             let (shared, thread) = (b.declare(Memory { space, cell: Cell::I32, cells: 64 }), b.thread());
             let first = b.binary_imm(Binary::And, thread, -i64::from(width));
@@ -108,10 +109,10 @@ fn barriers_of_lanes() {
     }
 }
 
-/// On each trip every thread passes its value, plus one, through global memory to a distant member of its team. Each
-/// cell is read again and again by one thread, so a stale cache would show.
+/// On each iteration every thread passes its value, plus one, through global memory to a distant member of its team.
+/// Each cell is read again and again by one thread, so a stale cache would show.
 fn check_exchange(team: Team, blocks: u32, threads: u32) {
-    const TRIPS: usize = 51;
+    const ITERATIONS: usize = 51;
     let all = (blocks * threads) as usize;
     let size = if team == Team::Grid { all } else { threads as usize };
     let distance = size / 3 + 1;
@@ -120,8 +121,8 @@ fn check_exchange(team: Team, blocks: u32, threads: u32) {
         let (rank, moved) =
             (b.binary_imm(Binary::URem, id, size as i64), b.binary_imm(Binary::Add, id, distance as i64));
         let (first, moved) = (b.binary(Binary::Sub, id, rank), b.binary_imm(Binary::URem, moved, size as i64));
-        let (source, trips) = (b.binary(Binary::Add, first, moved), b.int(Ty::I32, TRIPS as i64));
-        let result = iterate(b, trips, id, |b, value| {
+        let (source, iterations) = (b.binary(Binary::Add, first, moved), b.int(Ty::I32, ITERATIONS as i64));
+        let result = iterate(b, iterations, id, |b, value| {
             b.write(scratch, id, 0, value);
             b.push(Stmt::Barrier(team));
             let value = b.read(scratch, source, 0);
@@ -132,7 +133,7 @@ fn check_exchange(team: Team, blocks: u32, threads: u32) {
         // An odd number of barriers leaves the next launch to start in the other phase.
         b.push(Stmt::Barrier(team));
     });
-    expect(&kernel, &[], |i| (i / size * size + (i + TRIPS * distance) % size + TRIPS) as u64);
+    expect(&kernel, &[], |i| (i / size * size + (i + ITERATIONS * distance) % size + ITERATIONS) as u64);
 }
 
 #[test]

@@ -91,14 +91,16 @@ fn repeated_batches_follow_their_addresses() {
             (device.load(&kernels, &Default::default()).unwrap(), device.allocate(256 * BUFFERS).unwrap());
         let (at, mut expected) = (|i: usize| DevicePtr(base.0 + 256 * i as u64), [0u32; BUFFERS]);
         device.upload(base, &[0; 256 * BUFFERS]).unwrap();
-        for (period, trip) in [1, 3, 1000].into_iter().flat_map(|period| (0..300).map(move |trip| (period, trip))) {
-            let from = noise(trip % period) as usize % BUFFERS;
+        for (period, iteration) in
+            [1, 3, 1000].into_iter().flat_map(|period| (0..300).map(move |iteration| (period, iteration)))
+        {
+            let from = noise(iteration % period) as usize % BUFFERS;
             let to = (from + 1) % BUFFERS;
             module.launch(KernelId::from_u32(0), &[at(from)]).unwrap();
             module.launch(KernelId::from_u32(2), &[at(from)]).unwrap();
             device.copy(at(to), at(from), 256).unwrap();
             module.launch(KernelId::from_u32(1), &[at(to)]).unwrap();
-            device.end_trip().unwrap();
+            device.end_iteration().unwrap();
             expected[from] += 8;
             expected[to] = expected[from] + 100;
         }

@@ -3,7 +3,7 @@
 use frit_types::{ArrayType, Dims, Result};
 
 use super::array::{Array, assemble, indices, position, replaced};
-use super::layout::{Place, locate, unpad};
+use super::layout::{WindowPlace, locate, unpad};
 use crate::signature::{other_dims, sizes};
 use crate::{Indexing, Literal, WindowDim};
 
@@ -19,7 +19,7 @@ pub(super) fn scatter(indexing: &Indexing, args: &[Array<'_>], combine: Apply<'_
     if results.is_empty() {
         return Ok(unzip(arrays, &results));
     }
-    let inside = |place: &Place| {
+    let inside = |place: &WindowPlace| {
         usize::try_from(place.start).ok().filter(|&start| start <= place.last_start).map(|start| start + place.offset)
     };
     for index in indices(&updates[0].ty.shape) {

@@ -58,7 +58,7 @@ pub(super) fn unpad(coordinate: usize, low: i64, step: usize, size: usize) -> Op
 }
 
 /// Where an element of a gather's or scatter's window lies, along one dimension of the array.
-pub(super) struct Place {
+pub(super) struct WindowPlace {
     /// Where the indices say that the window starts.
     pub start: i128,
     /// The greatest start at which the window fits.
@@ -73,9 +73,9 @@ pub(super) fn locate(
     indices: &Array<'_>,
     windows: &ArrayType,
     index: &[usize],
-) -> Vec<Place> {
+) -> Vec<WindowPlace> {
     let mut places: Vec<_> =
-        array.shape.iter().map(|size| Place { start: 0, last_start: size - 1, offset: 0 }).collect();
+        array.shape.iter().map(|size| WindowPlace { start: 0, last_start: size - 1, offset: 0 }).collect();
     for (&dim, &window_dim) in spanned_dims(indexing, array.rank()).iter().zip(&indexing.window_dims) {
         places[dim].last_start = array.shape[dim] - windows.shape[window_dim];
         places[dim].offset = index[window_dim];

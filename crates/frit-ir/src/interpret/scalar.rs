@@ -1,5 +1,7 @@
 //! Ops on single elements. Operands are zero-extended bit patterns; a result may have stray bits beyond its size.
 
+use std::f64::consts::PI;
+
 use frit_types::{BinaryOp, DType, Direction, UnaryOp};
 
 use crate::float::{self, decode, encode, encode_sum, mask, sign_bit};
@@ -37,7 +39,36 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, a: u64) -> u64 {
         Tan => float(libm::tan),
         Tanh => float(libm::tanh),
         Erf => float(libm::erf),
+        Erfc => float(libm::erfc),
+        Logistic => float(|x| libm::exp(x.min(0.0)) / (1.0 + libm::exp(-x.abs()))),
+        Lgamma => float(libm::lgamma),
+        Digamma => float(digamma),
     }
+}
+
+/// The difference from the function at its positive zero, term by term, so that nothing cancels there: the first terms
+/// of its series, and then the asymptotic expansion.
+fn digamma(x: f64) -> f64 {
+    const ZERO: [f64; 2] = [1.4616321449683622, 9.549995429965697e-17];
+    const TERMS: u8 = 16;
+    /// The powers of `1 / x` in the expansion, with their divisors.
+    const EXPANSION: [(i32, f64); 7] =
+        [(1, 2.0), (2, 12.0), (4, -120.0), (6, 252.0), (8, -240.0), (10, 132.0), (12, -32760.0 / 691.0)];
+    if x < 0.0 {
+        let rest = x - x.round();
+        // The complement is exact, where the tangent of a rounded right angle would be finite.
+        let cotangent =
+            if rest.abs() > 0.25 { libm::tan(PI * (0.5f64.copysign(rest) - rest)) } else { 1.0 / libm::tan(PI * rest) };
+        return if rest == 0.0 { f64::NAN } else { digamma(1.0 - x) - PI * cotangent };
+    }
+    if x == 0.0 || x == f64::INFINITY {
+        return x - 1.0 / x;
+    }
+    let (distance, far) = (x - ZERO[0] - ZERO[1], ZERO[0] + f64::from(TERMS));
+    let log = libm::log1p(distance / far);
+    let expansion = EXPANSION.map(|(n, divisor)| -libm::expm1(-f64::from(n) * log) / far.powi(n) / divisor);
+    let terms = (0..TERMS).map(f64::from).map(|k| distance / (ZERO[0] + k) / (x + k));
+    expansion.into_iter().rev().chain(terms.rev()).sum::<f64>() + log
 }
 
 pub(super) fn binary(op: BinaryOp, dtype: DType, a: u64, b: u64) -> u64 {

@@ -48,7 +48,8 @@ pub(super) fn print(kind: &OpKind) -> Vec<String> {
             .list("right_batch", &dot.batch[1])
             .list("left", &dot.contracting[0])
             .list("right", &dot.contracting[1])
-            .flag("highest", dot.precision == Precision::Highest),
+            .flag("highest", dot.precision == Precision::Highest)
+            .flag("repeatable", dot.repeatable),
         OpKind::Routine { routine, complex } => out.routine(*routine).flag("complex", *complex),
         OpKind::Call(call) => out.call(call),
         OpKind::Grid { programs, fresh } => out.one("programs", programs).list("fresh", fresh),
@@ -150,6 +151,7 @@ pub(super) fn parse(name: &str, attributes: Vec<(&str, Vec<&str>)>, rank: usize)
             batch: [r.list("left_batch")?, r.list("right_batch")?],
             contracting: [r.list("left")?, r.list("right")?],
             precision: if r.flag("highest")? { Precision::Highest } else { Precision::Default },
+            repeatable: r.flag("repeatable")?,
         })),
         "sort" => OpKind::Sort { dim: r.one("dim")? },
         "call" => OpKind::Call(Box::new(r.call()?)),

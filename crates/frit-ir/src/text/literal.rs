@@ -4,11 +4,11 @@ use std::fmt;
 
 use frit_types::{DType, Result};
 
-use super::lex::{Lexer, error_at};
 use super::listed;
 use crate::Literal;
 use crate::float::{decode, encode, mantissa_bits, mask, sign_bit};
 use crate::signature::Checked;
+use frit_types::lex::{Lexer, error_at};
 
 impl Literal {
     /// Reads one element, such as `-0.5`, or a list such as `[1, inf, 0x7fc00001]`.

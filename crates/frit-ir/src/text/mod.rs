@@ -3,12 +3,12 @@
 //! ```
 //! let program = frit_ir::parse(
 //!     "program halve_until_small(%x: f32[8,33]) {
-//!        %trips, %y = while(0, %x) (%i, %v) {
+//!        %iterations, %y = while(0, %x) (%i, %v) {
 //!          yield gt(reduce(abs(%v), 0, dims=[0, 1]) with maximum, 1e-3)
 //!        } (%i, %v) {
 //!          yield add(%i, 1), multiply(%v, 0.5)
 //!        }
-//!        yield convert(%trips): f32, slice(%y, starts=[0, 1]): [8,32]  // Comments run to the end of the line.
+//!        yield convert(%iterations): f32, slice(%y, starts=[0, 1]): [8,32]  // Comments run to the end of the line.
 //!      }",
 //! )?;
 //! frit_ir::verify(&program)?;
@@ -41,14 +41,14 @@
 //!   initial value or a fill it is a scalar of its array's type; anywhere else it is an `i32[]`.
 
 mod attributes;
-mod lex;
 mod literal;
 mod parse;
 mod print;
 
 pub use parse::{parse, parse_verified};
+pub use print::value_numbers;
 
 /// The items, with commas between them.
-pub(crate) fn listed(items: impl IntoIterator<Item: ToString>) -> String {
+pub fn listed(items: impl IntoIterator<Item: ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }

@@ -7,11 +7,11 @@ use frit_types::{ArrayType, BinaryOp, DType, Dims, Frame, Loc, Location, Locatio
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-use super::lex::{Lexer, error_at, is_word};
 use super::{attributes, listed, literal};
 use crate::signature::{region_params, result_types};
 use crate::verify::is_addressable;
 use crate::{Op, OpKind, Program, Region, Value, Values};
+use frit_types::lex::{Lexer, error_at, is_word};
 
 /// How deep ops may nest, which bounds the parser's use of the stack.
 const MAX_DEPTH: usize = 260;

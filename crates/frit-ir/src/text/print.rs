@@ -1,14 +1,15 @@
 //! The printer. It also prints programs that do not verify, since those are the ones that need looking at.
 
+use std::cell::Cell;
 use std::fmt::{self, Write};
 
 use frit_types::{ArrayType, BinaryOp, Loc};
 use rustc_hash::FxHashMap;
 
-use super::lex::is_word;
 use super::{attributes, listed};
 use crate::signature::has_combiner;
 use crate::{Op, OpKind, Program, Region, Value};
+use frit_types::lex::is_word;
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -21,6 +22,17 @@ impl fmt::Display for Program {
         printer.region(&self.body, 0)?;
         printer.f.write_char('\n')
     }
+}
+
+/// The number that each value has in the program's text.
+pub fn value_numbers(program: &Program) -> FxHashMap<Value, usize> {
+    let numbers = Cell::default();
+    let print = |f: &mut fmt::Formatter<'_>| {
+        let mut printer = Printer { program, f, values: FxHashMap::default(), locations: FxHashMap::default() };
+        printer.region(&program.body, 0).map(|()| numbers.set(printer.values))
+    };
+    fmt::from_fn(print).to_string();
+    numbers.into_inner()
 }
 
 struct Printer<'a, 'f> {

@@ -130,7 +130,7 @@ fn truncated_text_is_an_error() {
 fn calls_round_trip_and_stay_inside_their_arrays() {
     let text = "\
 program f(%0: bf16[4,24], %1: bf16[8,6], %2: f32[6], %3: f32[2,9,4], %4: f32[2,5,3]) {
-  %5 = call(%0, %1, %2, library=cuBLASLt, problem=product, operands=bf16, result=f32, sizes=[1, 4, 6, 8], \
+  %5 = call(%0, %1, %2, library=cuBLASLt, problem=matmul, operands=bf16, result=f32, sizes=[1, 4, 6, 8], \
 elements=[96, 48], offsets=[16, 0], line_strides=[24, 6], bias=true) : f32[4,6]
   %6 = call(%3, %4, library=cuDNN, problem=convolution, wanted=filter, operands=f32, result=f32, tf32=true, \
 sizes=[2, 1, 4, 3], input=[9], filter=[3], output=[5], strides=[2], low=[1]) : f32[3,3,4]

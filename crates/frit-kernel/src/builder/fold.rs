@@ -3,7 +3,7 @@
 use frit_types::Direction;
 
 use super::Builder;
-use crate::{Binary, Cast, Expr, Factor, Reg, Ty, Unary, eval};
+use crate::{Binary, Cast, Expr, MmaType, Reg, Ty, Unary, eval};
 
 impl Builder<'_> {
     /// Orders the operands of a commutative operation, a constant last.
@@ -22,12 +22,12 @@ impl Builder<'_> {
     }
 
     /// What an `F32` was before it was rounded to a factor, if it was.
-    fn unrounded(&self, factor: Factor, x: Reg) -> Reg {
+    fn unrounded(&self, factor: MmaType, x: Reg) -> Reg {
         let exact = |bits: Reg| match (factor, self.definition(bits)?) {
-            (Factor::F16, Expr::Cast(Cast::ToF16, exact)) => Some(exact),
-            (Factor::BF16, Expr::Binary(Binary::Or, a, b)) => {
+            (MmaType::F16, Expr::Cast(Cast::ToF16, exact)) => Some(exact),
+            (MmaType::BF16, Expr::Binary(Binary::Or, a, b)) => {
                 [(a, b), (b, a)].into_iter().find_map(|(rounded, sign)| {
-                    let Expr::Pair(Factor::BF16, zero, exact) = self.definition(rounded)? else { return None };
+                    let Expr::Pair(MmaType::BF16, zero, exact) = self.definition(rounded)? else { return None };
                     let Expr::Binary(Binary::And, source, mask) = self.definition(sign)? else { return None };
                     let is_own = self.definition(source) == Some(Expr::Cast(Cast::Bits, exact))
                         && self.as_constant(mask) == Some(1 << 31);
@@ -37,8 +37,8 @@ impl Builder<'_> {
             _ => None,
         };
         match (factor, self.definition(x)) {
-            (Factor::F16, Some(Expr::Cast(Cast::FromF16, bits)))
-            | (Factor::BF16, Some(Expr::Cast(Cast::Bits, bits))) => exact(bits).unwrap_or(x),
+            (MmaType::F16, Some(Expr::Cast(Cast::FromF16, bits)))
+            | (MmaType::BF16, Some(Expr::Cast(Cast::Bits, bits))) => exact(bits).unwrap_or(x),
             _ => x,
         }
     }

@@ -8,7 +8,7 @@ use std::{array, ops};
 
 use frit_types::Direction;
 
-use crate::{Binary, Builder, Cast, Factor, Reg, Stmt, Ty, Unary};
+use crate::{Binary, Builder, Cast, MmaType, Reg, Stmt, Ty, Unary};
 
 /// Lends the builder for one step. Being a closure, it hides the builder's own lifetime.
 type Lender<'s> = &'s dyn Fn(&mut dyn FnMut(&mut Builder));
@@ -75,7 +75,7 @@ impl Val<'_> {
     /// The `F32` rounded to `bf16`, by a single instruction if the target has one. A NaN may lose its sign.
     pub fn quick_bf16(self) -> Option<Self> {
         let zero = self.like(0.0).reg;
-        let bits = self.with(|b| b.target.matrix_units.map(|_| b.pair(Factor::BF16, zero, self.reg)))?;
+        let bits = self.with(|b| b.target.tensor_cores.map(|_| b.pair(MmaType::BF16, zero, self.reg)))?;
         Some(Self { reg: bits, ..self })
     }
 
@@ -192,7 +192,7 @@ impl Val<'_> {
         any.with(|b| {
             vars.iter().zip(next).for_each(|(&var, value)| b.set(var, value.reg));
             let (body, head) = (b.close(), b.close());
-            b.push(Stmt::Loop { head, condition, body });
+            b.push(Stmt::Loop { head, condition, body, counter: None });
         });
         present()
     }

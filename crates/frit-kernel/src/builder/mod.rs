@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 
 pub(crate) use self::formula::Val;
 use crate::{
-    Address, Binary, Cast, Exchange, Expr, Factor, Kernel, Mem, Memory, Multiply, Operand, Reg, Regs, Space, Stmt,
-    Target, Ty, Unary, Var, eval,
+    Address, Binary, Cast, Exchange, Expr, Kernel, Mem, Memory, Mma, MmaType, Operand, Reg, Regs, Space, Stmt, Target,
+    Ty, Unary, Var, eval,
 };
 
 /// A statement list that is still being written.
@@ -174,8 +174,8 @@ impl<'a> Builder<'a> {
         self.pure(to, Expr::Cast(cast, a))
     }
 
-    pub fn pair(&mut self, factor: Factor, low: Reg, high: Reg) -> Reg {
-        self.pure(Ty::I32, Expr::Pair(factor, low, high))
+    pub fn pair(&mut self, mma_type: MmaType, low: Reg, high: Reg) -> Reg {
+        self.pure(Ty::I32, Expr::Pair(mma_type, low, high))
     }
 
     /// A new variable, set to `initial`.
@@ -204,7 +204,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Loads `count` cells. A load from a read-only buffer is shared with its twins and may leave a loop, so its
-    /// address must be valid even if that loop runs no trip.
+    /// address must be valid even if that loop runs no iteration.
     pub fn load(&mut self, address: Address, count: usize) -> Regs {
         let memory = self.memory(address.mem);
         let constant = matches!(memory.space, Space::Global { writable: false, .. });
@@ -252,9 +252,10 @@ impl<'a> Builder<'a> {
         to
     }
 
-    pub fn multiply(&mut self, factor: Factor, sums: &[Reg], steps: Vec<[Operand; 2]>) -> Vec<Reg> {
-        let to: Vec<Reg> = sums.iter().map(|_| self.define(factor.sum(), self.depth(), None)).collect();
-        self.push(Stmt::Multiply(Box::new(Multiply { factor, to: to.clone(), sums: sums.into(), steps })));
+    pub fn mma(&mut self, mma_type: MmaType, accumulators: &[Reg], steps: Vec<[Operand; 2]>) -> Vec<Reg> {
+        let to: Vec<Reg> =
+            accumulators.iter().map(|_| self.define(mma_type.accumulator(), self.depth(), None)).collect();
+        self.push(Stmt::Mma(Box::new(Mma { mma_type, to: to.clone(), accumulators: accumulators.into(), steps })));
         to
     }
 
@@ -304,7 +305,7 @@ impl<'a> Builder<'a> {
         self.open_loop();
         body(self);
         let (body, head) = (self.close(), self.close());
-        self.push(Stmt::Loop { head, condition, body });
+        self.push(Stmt::Loop { head, condition, body, counter: None });
     }
 
     fn depth(&self) -> usize {

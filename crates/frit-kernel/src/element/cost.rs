@@ -12,10 +12,13 @@ pub fn unary_cost(op: UnaryOp, dtype: DType) -> u32 {
         Exp | Exp2 => [9, 25],
         FlushedExp2 => [2, 25],
         Tanh => [17, 46],
+        Logistic => [19, 40],
         Expm1 | Sin | Cos => [22, 29],
         Erf => [23, 55],
         Log | Log2 | Log1p | Tan => [30, 41],
         Cbrt => [41, 48],
+        Erfc => [42, 80],
+        Lgamma | Digamma => [85, 120],
     };
     choose(dtype, costs)
 }

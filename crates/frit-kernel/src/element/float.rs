@@ -34,6 +34,10 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, x: Val) -> Val {
         UnaryOp::Tan => rounded(math::tan),
         UnaryOp::Tanh => rounded(math::tanh),
         UnaryOp::Erf => rounded(math::erf),
+        UnaryOp::Erfc => rounded(math::erfc),
+        UnaryOp::Logistic => rounded(math::logistic),
+        UnaryOp::Lgamma => rounded(math::lgamma),
+        UnaryOp::Digamma => rounded(math::digamma),
         UnaryOp::Not | UnaryOp::Popcount | UnaryOp::CountLeadingZeros => panic!("{dtype} has no {op}"),
     }
 }

@@ -1,6 +1,8 @@
 //! Exponentials, and the functions that approach 1 exponentially.
 
-use super::{Format, LN_2, LOG2_E, Polynomial, at_most, clamp, in_hardware, nearest, pick, reciprocal, two_to};
+use super::{
+    Format, LN_2, LOG2_E, Polynomial, at_most, clamp, in_hardware, nearest, pick, quotient, reciprocal, two_to,
+};
 use crate::Unary;
 use crate::builder::Val;
 
@@ -101,6 +103,37 @@ const ERFC: Polynomial = Polynomial {
     ],
 };
 
+/// `(1 + 2x) exp(x²) erfc(x) = 1 + q P(q - 1/2)`, where `q = x / (x + 4)`, from 0 to where `erfc` underflows, within
+/// 2^-25.8 and 2^-54.2.
+const SCALED_ERFC: Polynomial = Polynomial {
+    single: &[
+        0.46599028, -1.4904646, 3.103947, -5.1184373, 7.005147, -8.004296, 7.4838753, -5.656813, 3.0924747, 0.8663362,
+    ],
+    double: &[
+        0.4659902372511051,
+        -1.4904649418644618,
+        3.103967100549763,
+        -5.1183813330237555,
+        7.003512552911092,
+        -8.008123666013718,
+        7.525960505936527,
+        -5.537037029733406,
+        2.7808343141747214,
+        -0.4089314892737159,
+        -0.7340590640403021,
+        0.6519641910712206,
+        -0.06999837497988903,
+        -0.2597641112705072,
+        0.1514275429741705,
+        0.07121872054134078,
+        -0.10150866951745759,
+        -0.01174635499884186,
+        0.05327156036976268,
+        -0.00010221506855655106,
+        -0.01804465926179664,
+    ],
+};
+
 /// Beyond this size an argument of `exp` overflows or vanishes, and within it [`scale`] works.
 fn exp_limit(x: Val) -> f64 {
     pick(x, 170.0, 1400.0)
@@ -196,4 +229,20 @@ pub(crate) fn erf(x: Val) -> Val {
     let size = at_most(x.abs(), pick(x, 4.0, 6.0));
     let large = x.like(1.0) - exp2_normal(ERFC.at(size - 1.0));
     size.ge(1.0).select(large.times_sign(x), x.fma(ERF.at(x * x), x))
+}
+
+pub(crate) fn erfc(x: Val) -> Val {
+    let size = at_most(x.abs(), pick(x, 10.5, 28.0));
+    let q = quotient(size, size + 4.0);
+    let scaled = quotient(q.fma(SCALED_ERFC.at(q - 0.5), 1.0), size.fma(2.0, 1.0));
+    // The exponential multiplies the square's rounding error by the square, so that error is taken out again.
+    let square = size * size;
+    let tail = scaled.fma((-size).fma(size, square), scaled) * exp(-square);
+    tail.unless(x.lt(0.0), x.like(2.0) - tail)
+}
+
+/// `1 / (1 + exp(-x))` would overflow on the way to a subnormal result.
+pub(crate) fn logistic(x: Val) -> Val {
+    let odds = exp(-x.abs());
+    quotient(x.lt(0.0).select(odds, 1.0), odds + 1.0)
 }

@@ -10,12 +10,14 @@
 //! and exact arithmetic.
 
 mod exp;
+mod gamma;
 mod log;
 mod power;
 mod remainder;
 mod trig;
 
-pub(crate) use self::exp::{erf, exp, exp2, expm1, flushed_exp2, tanh};
+pub(crate) use self::exp::{erf, erfc, exp, exp2, expm1, flushed_exp2, logistic, tanh};
+pub(crate) use self::gamma::{digamma, lgamma};
 pub(crate) use self::log::{log, log1p, log2};
 pub(crate) use self::power::{cbrt, power, rsqrt};
 pub(crate) use self::remainder::remainder;
@@ -141,4 +143,14 @@ fn reciprocal(x: Val) -> Val {
     }
     let error = (-x).fma(estimate, 1.0);
     error.fma(error, error).fma(estimate, estimate)
+}
+
+/// `x / y` to little more than half an ulp, for a finite `x` and a `y` that [`reciprocal`] takes.
+fn quotient<'s>(x: Val<'s>, y: Val<'s>) -> Val<'s> {
+    if !x.has_special_functions() {
+        return x / y;
+    }
+    let inverse = reciprocal(y);
+    let estimate = x * inverse;
+    (-y).fma(estimate, x).fma(inverse, estimate)
 }

@@ -27,6 +27,10 @@ pub const UNARY_BOUNDS: &[(UnaryOp, [f64; 2])] = &[
     (Tan, [4.0, 4.0]),
     (Tanh, [2.0, 2.5]),
     (Erf, [1.5, 1.5]),
+    (Erfc, [5.0, 6.0]),
+    (Logistic, [3.0, 4.5]),
+    (Lgamma, [6.0, 6.0]),
+    (Digamma, [6.0, 6.0]),
     (Cbrt, [1.0, 1.0]),
     (Rsqrt, [1.5, 1.5]),
 ];
@@ -84,9 +88,12 @@ fn unary() {
             operands.extend((0..COUNT).map(|_| bits(dtype, random.between(0.0, 45.0).exp2().round() * FRAC_PI_2)));
             operands.extend((0..COUNT / 10).map(|_| random.element(dtype) >> 12));
         }
-        let inputs = [Literal::from_bits(dtype, operands)];
+        let signed = Literal::from_bits(dtype, operands.iter().copied());
+        let magnitudes = Literal::from_floats(dtype, (0..operands.len()).map(|i| signed.float(i).abs()));
         for &(op, bounds) in UNARY_BOUNDS {
-            check(op.name(), &Case::new(OpKind::Unary(op), &inputs), bounds);
+            // Below 0 these have zeros, where no bound in ulp holds.
+            let input = if matches!(op, Lgamma | Digamma) { &magnitudes } else { &signed };
+            check(op.name(), &Case::new(OpKind::Unary(op), std::slice::from_ref(input)), bounds);
         }
     }
 }
@@ -151,7 +158,9 @@ fn whole_results_are_exact() {
         for op in [Tanh, Erf] {
             expect(OpKind::Unary(op), &[&[f64::NEG_INFINITY, -30.0, 30.0, f64::INFINITY]], &[-1.0, -1.0, 1.0, 1.0]);
         }
-        for op in [Exp, Cos] {
+        expect(OpKind::Unary(Lgamma), &[&[1.0, 2.0]], &[0.0, 0.0]);
+        expect(OpKind::Unary(Logistic), &[&[f64::NEG_INFINITY, 0.0, f64::INFINITY]], &[0.0, 0.5, 1.0]);
+        for op in [Exp, Cos, Erfc] {
             expect(OpKind::Unary(op), &[&[0.0, -0.0]], &[1.0, 1.0]);
         }
         expect(OpKind::Unary(Expm1), &[&[f64::NEG_INFINITY, -50.0]], &[-1.0, -1.0]);

@@ -41,7 +41,7 @@ impl Case {
         frit_ir::interpret(&program, &self.inputs).unwrap().pop()
     }
 
-    /// The kernel, the register that holds the result, and that result after a trip through memory.
+    /// The kernel, the register that holds the result, and that result after an iteration through memory.
     pub fn build(&self, target: &Target) -> (Kernel, Reg, Reg) {
         let (mut builder, dtype) = (Builder::new(target), self.inputs[0].dtype);
         let b = &mut builder;
@@ -130,7 +130,7 @@ impl Thread<'_> {
                 Stmt::If { condition, then, otherwise } => {
                     self.run(if self.regs[condition.index()] == 1 { then } else { otherwise });
                 }
-                Stmt::Loop { head, condition, body } => loop {
+                Stmt::Loop { head, condition, body, .. } => loop {
                     self.run(head);
                     if self.regs[condition.index()] == 0 {
                         break;
@@ -161,7 +161,7 @@ impl Thread<'_> {
             Expr::Select(condition, a, b) => get(if get(condition) == 1 { a } else { b }),
             Expr::Cast(cast, a) => eval::cast(cast, ty_of(a), ty, get(a)),
             Expr::Get(var) => self.vars[var.index()],
-            Expr::Pair(factor, a, b) => eval::pair(factor, get(a), get(b)),
+            Expr::Pair(mma_type, a, b) => eval::pair(mma_type, get(a), get(b)),
         }
     }
 }

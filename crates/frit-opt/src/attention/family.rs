@@ -11,7 +11,7 @@ use super::terms::{self, Axes, Axis, FEATURE, Form, Term, Terms};
 use crate::fold::is_pointwise;
 use crate::survey::{Survey, Types, is_rearrangement, simple_combiner};
 
-/// The features that are worth matrix units and fit a thread's registers, and the shortest rows and columns that are
+/// The features that are worth tensor cores and fit a thread's registers, and the shortest rows and columns that are
 /// worth tiles.
 const FEATURES: RangeInclusive<usize> = 8..=256;
 const MIN_SIDE: usize = 48;
@@ -26,7 +26,16 @@ pub struct Family {
     pub batch: Vec<Axis>,
     pub terms: Terms,
     pub sinks: Vec<Sink>,
+    /// The sink of each array that is a sink's result, apart from its type and arrangement.
+    pub results: FxHashMap<Term, usize>,
     pub loc: Loc,
+}
+
+impl Family {
+    /// Whether a term is the same along the queries or along the keys.
+    pub fn is_small(&self, term: Term) -> bool {
+        self.sides.iter().any(|side| self.terms[term].axes & 1 << side.number == 0)
+    }
 }
 
 pub struct Sink {
@@ -37,6 +46,8 @@ pub struct Sink {
     pub along: usize,
     pub term: Term,
     pub combines: Combines,
+    /// Whether anything but the family's scores uses its result.
+    pub escapes: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,11 +55,11 @@ pub enum Combines {
     /// With the bits of its initial value.
     Maximum(u64),
     Sum,
-    /// A product with this array.
-    Product(Term, Precision),
+    /// A matmul with this array.
+    Matmul(Term, Precision),
 }
 
-/// Whether an op is a product that may start a family.
+/// Whether an op is a matmul that may start a family.
 pub fn is_source(types: &Types, op: &Op, least: usize) -> bool {
     let OpKind::Dot(dims) = &op.kind else { return false };
     let (left, result) = (&types[op.operands[0]], &types[op.results[0]]);
@@ -159,13 +170,15 @@ struct Lifter<'a, 'p> {
     /// Of each of the scores.
     axes: FxHashMap<Value, Axes>,
     family: Family,
+    /// For each value: its uses by the scores, directly or through rearrangements that have no others.
+    uses: FxHashMap<Value, usize>,
     lifted: FxHashMap<(Value, Axes), Term>,
 }
 
 impl Lifter<'_, '_> {
     fn family(survey: &Survey, scores: &[&Op], users: &[&Op]) -> Option<Family> {
         let softmax = scores.iter().find(|op| matches!(op.kind, OpKind::Unary(UnaryOp::Exp | UnaryOp::Exp2)))?;
-        let has_product = users.iter().any(|op| matches!(op.kind, OpKind::Dot(_)));
+        let has_matmul = users.iter().any(|op| matches!(op.kind, OpKind::Dot(_)));
         let (axes, reduction) =
             (name_axes(survey.types, scores)?, users.iter().find(|op| matches!(op.kind, OpKind::Reduce { .. }))?);
         let OpKind::Reduce { dims } = &reduction.kind else { return None };
@@ -177,7 +190,7 @@ impl Lifter<'_, '_> {
             all[source.batch[0].len()..].split_at(source.free(0, survey.types[scores[0].operands[0]].rank()).len());
         let others = if left.iter().flatten().any(|&axis| axis == keys) { right } else { left };
         let sides = [*others.iter().flatten().max_by_key(|axis| axis.size)?, keys];
-        if !has_product
+        if !has_matmul
             || users.len() > MAX_SINKS
             || sides.iter().any(|side| side.size < MIN_SIDE || side.size >= 1 << 30)
         {
@@ -185,9 +198,10 @@ impl Lifter<'_, '_> {
         }
         let mut batch: Vec<Axis> = all.iter().flatten().copied().filter(|axis| !sides.contains(axis)).collect();
         batch.sort_unstable();
-        let scores = scores.iter().map(|op| op.results[0]).collect();
-        let family = Family { scores, sides, batch, terms: Terms::default(), sinks: vec![], loc: softmax.loc };
-        let mut lifter = Lifter { survey, axes, family, lifted: FxHashMap::default() };
+        let (uses, scores) = (count_uses(survey, scores), scores.iter().map(|op| op.results[0]).collect());
+        let (terms, results) = Default::default();
+        let family = Family { scores, sides, batch, terms, sinks: vec![], results, loc: softmax.loc };
+        let mut lifter = Lifter { survey, axes, family, uses, lifted: FxHashMap::default() };
         users.iter().try_for_each(|op| lifter.sink(op)).map(|()| lifter.family)
     }
 
@@ -225,19 +239,28 @@ impl Lifter<'_, '_> {
                 (sides != [true; 2]).then_some(())?;
                 (
                     batch.into_iter().chain(rest.into_iter().flatten()).collect(),
-                    Combines::Product(factor, dims.precision),
+                    Combines::Matmul(factor, dims.precision),
                 )
             }
             _ => return None,
         };
         let (along, term) =
             (self.sides(terms::bits(&axes)).iter().rposition(|kept| !kept)?, self.lift(op.operands[side], own)?);
-        if let Combines::Product(factor, _) = combines {
+        if let Combines::Matmul(factor, _) = combines {
             (self.sides(self.family.terms[factor].axes) == [along == 0, along == 1]
                 && self.sides(terms::bits(&axes))[1 - along])
                 .then_some(())?;
         }
-        ty.dtype.is_float().then(|| self.family.sinks.push(Sink { result, ty, axes, along, term, combines }))
+        let escapes = self.uses.get(&result) != Some(&self.survey.uses[result]);
+        ty.dtype.is_float().then(|| self.family.sinks.push(Sink { result, ty, axes, along, term, combines, escapes }))
+    }
+
+    /// The sink whose result a value is, behind conversions and rearrangements.
+    fn sink_behind(&self, value: Value) -> Option<usize> {
+        match self.survey.definition(value)? {
+            op if is_rearrangement(&op.kind) || op.kind == OpKind::Convert => self.sink_behind(op.operands[0]),
+            _ => self.family.sinks.iter().position(|sink| sink.result == value),
+        }
     }
 
     /// What is behind a value's rearrangements.
@@ -250,7 +273,7 @@ impl Lifter<'_, '_> {
         (value, axes)
     }
 
-    /// A factor of a product. It keeps the axes that it is said to have, even those that it only repeats along.
+    /// A factor of a matmul. It keeps the axes that it is said to have, even those that it only repeats along.
     fn array(&mut self, value: Value, axes: Axes) -> Term {
         let (source, own) = self.source(value, axes.clone());
         let (value, axes) = if terms::bits(&own) == terms::bits(&axes) { (source, own) } else { (value, axes) };
@@ -277,7 +300,7 @@ impl Lifter<'_, '_> {
                 (Form::Iota(axes[dim][0]), vec![], 1 << axes[dim][0].number)
             }
             Some((op, OpKind::Dot(dims))) if is_score => {
-                (Form::Product(dims.precision), self.factors(op, dims, axes)?, 0)
+                (Form::Matmul(dims.precision), self.factors(op, dims, axes)?, 0)
             }
             // Sums of positions are followed too, for the sake of a band.
             Some((op, kind)) if self.is_worth_following(op, bits) => {
@@ -288,6 +311,9 @@ impl Lifter<'_, '_> {
             _ => (Form::Array(value, axes.clone()), vec![], bits),
         };
         let term = self.family.terms.add(form, &operands, dtype, bits);
+        if let (Form::Array(..), Some(sink)) = (&self.family.terms[term].form, self.sink_behind(value)) {
+            self.family.results.insert(term, sink);
+        }
         self.lifted.insert(key, term);
         Some(term)
     }
@@ -322,6 +348,21 @@ impl Lifter<'_, '_> {
         }
         Some(factors)
     }
+}
+
+/// See [`Lifter::uses`].
+fn count_uses(survey: &Survey, scores: &[&Op]) -> FxHashMap<Value, usize> {
+    let mut uses = FxHashMap::default();
+    let own: FxHashSet<Value> = scores.iter().map(|op| op.results[0]).collect();
+    let mut pending: Vec<Value> = scores.iter().flat_map(|op| op.operands.iter().copied()).collect();
+    while let Some(value) = pending.pop() {
+        let count = uses.entry(value).or_default();
+        *count += 1;
+        if *count == survey.uses[value] && !own.contains(&value) {
+            pending.extend(survey.definition(value).filter(|op| is_rearrangement(&op.kind)).map(|op| op.operands[0]));
+        }
+    }
+    uses
 }
 
 /// Takes the dimensions of the scores that have most as the axes, and follows them to all the others.

@@ -1,17 +1,20 @@
 //! Computes attention without storing its scores.
 //!
 //! Nothing here looks for one spelling. The *scores* are all the arrays of a *family*: what follows element by element
-//! from products that are much larger than their factors. If they end only in *sinks*, which are sums, maxima and
-//! products along their rows or columns, then each sink can be computed by a *pass* that makes the scores again, a tile
+//! from matmuls that are much larger than their factors. If they end only in *sinks*, which are sums, maxima and
+//! matmuls along their rows or columns, then each sink can be computed by a *pass* that makes the scores again, a tile
 //! at a time. That holds for any mask, bias or dropout, and for gradients of any form.
 //!
-//! [`family`] finds the scores and writes them as [`terms`]. [`plan`] gathers the sinks into few passes, [`band`] finds
-//! the tiles that a mask lets them skip, and [`stream`] writes each pass as a `Grid` of one [`program`].
+//! [`family`] finds the scores and writes them as [`terms`]. [`plan`] gathers the sinks into few passes, and
+//! [`rounding`] gives the scores the same bits in each. [`band`] finds the tiles that a mask may let a pass skip, and
+//! [`bounds`] the check that the data must pass for that. [`stream`] writes each pass as a `Grid` of one [`program`].
 
 mod band;
+mod bounds;
 mod family;
 mod plan;
 mod program;
+mod rounding;
 mod stream;
 mod terms;
 
@@ -21,13 +24,13 @@ use frit_ir::{Op, OpKind, Program, Region, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
-use self::plan::Plan;
+use self::plan::FlashPlan;
 use self::stream::Writer;
 use crate::Context;
 use crate::rewrite::rewrite;
 use crate::survey::{Survey, any_op, calls_host};
 
-pub(crate) fn stream_attention(program: Program, context: &Context) -> Program {
+pub(crate) fn flash_attention(program: Program, context: &Context) -> Program {
     if !any_op(&program.body, |op| family::is_source(&program.types, op, context.least_scores)) {
         return program;
     }
@@ -43,15 +46,16 @@ pub(crate) fn stream_attention(program: Program, context: &Context) -> Program {
     let totals = RefCell::new(vec![FxHashMap::default(); plans.len()]);
     rewrite(Program { body, ..program.clone() }, &|rewriter, op| {
         let &(plan, sink) = sinks.get(op.results.first()?)?;
-        Some(smallvec![Writer { rewriter, plan: &plans[plan], totals: &mut totals.borrow_mut()[plan] }.result(sink)])
+        let totals = &mut totals.borrow_mut()[plan];
+        Some(smallvec![Writer { rewriter, plan: &plans[plan], totals, is_simd: context.is_simd }.result(sink)])
     })
 }
 
 /// A region without its scores, in an order where each sink follows all that its pass needs. The sinks still name the
 /// scores, so it is fit only to be rewritten.
-fn reorder(survey: &Survey, region: &Region, least: usize, plans: &mut Vec<Plan>) -> Region {
+fn reorder(survey: &Survey, region: &Region, least: usize, plans: &mut Vec<FlashPlan>) -> Region {
     let families = family::find(survey, region, least).into_iter();
-    let found: Vec<Plan> = families.map(|family| Plan::of(region, family)).collect();
+    let found: Vec<FlashPlan> = families.map(|family| FlashPlan::of(region, family)).collect();
     let order = Sorter::sort(region, &found);
     plans.extend(found.into_iter().filter(|_| order.is_some()));
     let copy = |position: usize| {
@@ -77,7 +81,7 @@ struct Sorter {
 
 impl Sorter {
     /// `None` if passes would wait for each other.
-    fn sort(region: &Region, plans: &[Plan]) -> Option<Vec<usize>> {
+    fn sort(region: &Region, plans: &[FlashPlan]) -> Option<Vec<usize>> {
         let numbered = || region.ops.iter().enumerate();
         let positions: FxHashMap<Value, usize> =
             numbered().flat_map(|(k, op)| op.results.iter().map(move |&value| (value, k))).collect();

@@ -10,21 +10,25 @@ use frit_types::{ArrayType, BinaryOp, DType, Direction, UnaryOp};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-use super::family::Combines;
-use super::plan::{Pass, Plan};
+use super::band;
+use super::family::{Combines, Sink};
+use super::plan::{FlashPlan, Pass};
 use super::stream::{Plain, carried, combine, combiner};
 use super::terms::{Axis, FEATURE, Factor, Form, Term};
 use crate::builder::Builder;
 
 pub struct Program<'a> {
     pub b: &'a mut Builder,
-    pub plan: &'a Plan,
+    pub plan: &'a FlashPlan,
     pub pass: &'a Pass,
     pub arrays: &'a FxHashMap<Term, Plain>,
     /// The reciprocals of the divisors that are worth computing once.
     pub inverses: &'a FxHashMap<Term, Plain>,
+    /// What decides whether the tiles outside the band are skipped, if there are any.
+    pub check: Option<&'a Plain>,
     /// The rows, and the columns of a step.
     pub tile: [usize; 2],
+    pub is_simd: bool,
     /// Where the present tile starts along each axis.
     pub starts: FxHashMap<usize, Value>,
     pub made: FxHashMap<Term, Value>,
@@ -65,15 +69,44 @@ impl Program<'_> {
             self.made.insert(term, factor);
         }
 
-        let [first, last] = self.steps(start);
-        let mut carries: Values = smallvec![first];
-        for (&sink, (axes, dtype)) in self.pass.sinks.iter().zip(outputs) {
-            let (sink, feature) = (&family.sinks[sink], axes.last().filter(|axis| axis.number == FEATURE));
+        let mut totals = Values::new();
+        for (place, (axes, dtype)) in outputs.iter().enumerate() {
+            let feature = axes.last().filter(|axis| axis.number == FEATURE);
             let shape: Vec<usize> = [self.tile[0]].into_iter().chain(feature.map(|axis| axis.size)).collect();
-            let bits = if let Combines::Maximum(initial) = sink.combines { initial } else { 0 };
-            let initial = self.b.splat(ArrayType::new(sink.ty.dtype, &shape), bits);
-            carries.push(self.b.convert(initial, carried(*dtype)));
+            let initial = match self.pass.sinks.get(place).map(|&sink| &family.sinks[sink]) {
+                Some(&Sink { combines: Combines::Maximum(bits), ref ty, .. }) => {
+                    self.b.splat(ArrayType::new(ty.dtype, &shape), bits)
+                }
+                _ => self.b.splat(ArrayType::new(*dtype, &shape), 0),
+            };
+            totals.push(self.b.convert(initial, carried(*dtype)));
         }
+        let band = self.steps(start);
+        match self.check.map(|check| self.load(check, &[])) {
+            None => self.sweep(band, &totals, terms),
+            Some(floor) if self.pass.rescales => self.sweep_until_clear(band, floor, &totals, terms),
+            Some(may_skip) => {
+                let whole = [0, self.step_count() - 1].map(|step| self.b.full_like(start, step as f64));
+                let steps = [0, 1].map(|end| self.b.select(may_skip, band[end], whole[end]));
+                self.sweep(steps, &totals, terms)
+            }
+        }
+    }
+
+    fn step_count(&self) -> i64 {
+        self.sides()[1].size.div_ceil(self.tile[1]) as i64
+    }
+
+    /// Whether the steps may go on past the last, to those before the band.
+    fn wraps(&self) -> bool {
+        let whole = band::whole(&self.plan.family);
+        let first = 1 - self.pass.along;
+        self.pass.rescales && self.pass.band[first] != whole[first]
+    }
+
+    /// Takes the steps from the first to the last.
+    fn sweep(&mut self, [first, last]: [Value; 2], totals: &[Value], terms: &[Term]) -> Values {
+        let carries = [&[first], totals].concat();
         let types = self.b.types(&carries);
         let condition = self.b.region(&types, |b, params| smallvec![b.compare(Direction::Le, params[0], last)]);
         let params = self.b.enter(&types);
@@ -83,9 +116,47 @@ impl Program<'_> {
         self.b.emit(OpKind::While, &carries, vec![condition, body], &types)[1..].into()
     }
 
+    /// Takes the steps of the band, and then all the others if a row needs them. They go on from the band's end and
+    /// wrap round, so that one loop serves for both.
+    fn sweep_until_clear(&mut self, band: [Value; 2], floor: Value, totals: &[Value], terms: &[Term]) -> Values {
+        let carries = [&band, totals].concat();
+        let (types, end) = (self.b.types(&carries), self.integer(BinaryOp::Add, band[0], self.step_count() - 1));
+        let condition = self.b.region(&types, |b, params| smallvec![b.compare(Direction::Le, params[0], params[1])]);
+        let params = self.b.enter(&types);
+        // These limits change nothing, but show that the loads need no guards.
+        let most = self.step_count() * (1 + i64::from(self.wraps())) - 1;
+        let steps = [params[0], params[1]].map(|step| {
+            let step = self.integer(BinaryOp::Maximum, step, 0);
+            self.integer(BinaryOp::Minimum, step, most)
+        });
+        let totals = self.sweep(steps, &params[2..], terms);
+        let needs_more = self.needs_more(floor, &totals);
+        let rest = [self.integer(BinaryOp::Add, params[1], 1), self.b.select(needs_more, end, params[1])];
+        let body = self.b.leave(rest.into_iter().chain(totals).collect());
+        self.b.emit(OpKind::While, &carries, vec![condition, body], &types)[2..].into()
+    }
+
+    /// Whether scores outside the band may matter to some row: its maximum is too low, or a guard has passed nothing.
+    fn needs_more(&mut self, floor: Value, totals: &[Value]) -> Value {
+        let (kept, rows) = (self.sides()[0], [self.tile[0]]);
+        let floor = self.b.broadcast(floor, &[], &rows);
+        let mut is_clear = self.b.compare(Direction::Gt, totals[0], floor);
+        for &count in &totals[self.pass.sinks.len()..] {
+            [is_clear] = self.b.formula([is_clear, count], |[is_clear, count]| [is_clear & count.gt(0.0)]);
+        }
+        if !kept.size.is_multiple_of(rows[0]) {
+            let operands =
+                [is_clear, self.b.iota(DType::I32, &rows, 0), self.b.broadcast(self.starts[&kept.number], &[], &rows)];
+            [is_clear] =
+                self.b.formula(operands, |[is_clear, row, start]| [is_clear | (row + start).ge(kept.size as i64)]);
+        }
+        let is_open = self.b.unary(UnaryOp::Not, is_clear);
+        self.b.any(is_open)
+    }
+
     /// The first and the last step that meet the band.
     fn steps(&mut self, start: Value) -> [Value; 2] {
-        let ([low, high], [kept, along]) = (self.plan.band, self.sides());
+        let ([low, high], [kept, along]) = (self.pass.band, self.sides());
         let [low, high] = if self.pass.along == 1 { [low, high] } else { [-high, -low] };
         let last = along.size as i64 - 1;
         let ends = [(low, low + kept.size as i64 <= 1, 0), (high + self.tile[0] as i64 - 1, high >= last, last)];
@@ -99,28 +170,23 @@ impl Program<'_> {
 
     fn step(&mut self, number: Value, totals: &[Value], terms: &[Term]) -> Values {
         let (plan, along) = (self.plan, self.sides()[1]);
+        let number = if self.wraps() { self.integer(BinaryOp::Remainder, number, self.step_count()) } else { number };
         let start = self.integer(BinaryOp::Multiply, number, self.tile[1] as i64);
         self.starts.insert(along.number, start);
-        // Products come first, so that they can run together.
-        for &term in terms.iter().filter(|&&term| matches!(plan.family.terms[term].form, Form::Product(_))) {
+        // Matmuls come first, so that they can run together.
+        for &term in terms.iter().filter(|&&term| matches!(plan.family.terms[term].form, Form::Matmul(_))) {
             self.term(term);
         }
         let (mut next, mut decay) = (Values::new(), None);
         for (&number, &total) in self.pass.sinks.iter().zip(totals) {
-            let (sink, mut tile) =
-                (&plan.family.sinks[number], self.product(&plan.ways[number].inner, self.b.dtype(total)));
-            if !along.size.is_multiple_of(self.tile[1]) {
-                let position = self.position(along, DType::I32);
-                let (end, nothing) =
-                    (self.b.full_like(position, along.size as f64), self.b.full_like(tile, combiner(sink.combines).1));
-                let exists = self.b.compare(Direction::Lt, position, end);
-                tile = self.b.select(exists, tile, nothing);
-            }
+            let sink = &plan.family.sinks[number];
+            let tile = self.product(&plan.ways[number].inner, plan.headroom(number), self.b.dtype(total));
+            let tile = self.without_overhang(tile, sink.combines);
             let part = match sink.combines {
-                Combines::Product(array, precision) => {
+                Combines::Matmul(array, precision) => {
                     let factor = self.factor(array);
                     let tile = self.b.convert(tile, self.b.dtype(factor));
-                    self.dot([tile, factor], 0, precision, self.b.dtype(total))
+                    self.dot([tile, factor], 0, (precision, false), self.b.dtype(total))
                 }
                 combines => combine(self.b, tile, &[1], combines),
             };
@@ -136,28 +202,57 @@ impl Program<'_> {
                 let is_empty = self.b.compare(Direction::Eq, combined, lowest);
                 let peak = self.b.select(is_empty, zero, combined);
                 let fall = self.b.binary(BinaryOp::Subtract, total, peak);
-                (self.peak, decay) = (Some(peak), Some(self.exp(fall)));
+                (self.peak, decay) = (Some(peak), Some(self.exp(fall, 0)));
             }
             next.push(combined);
+        }
+        for (guard, &count) in self.pass.guards.iter().zip(&totals[self.pass.sinks.len()..]) {
+            let tile = self.product(guard, 0, DType::F32);
+            let tile = self.without_overhang(tile, Combines::Sum);
+            let part = combine(self.b, tile, &[1], Combines::Sum);
+            next.push(self.b.binary(BinaryOp::Add, count, part));
         }
         next
     }
 
-    fn exp(&mut self, x: Value) -> Value {
-        if self.b.dtype(x) == DType::F64 {
-            return self.b.unary(UnaryOp::Exp, x);
+    /// A tile whose columns past the end have no effect.
+    fn without_overhang(&mut self, tile: Value, combines: Combines) -> Value {
+        let along = self.sides()[1];
+        if along.size.is_multiple_of(self.tile[1]) {
+            return tile;
         }
-        let scale = self.b.full_like(x, LOG2_E);
-        let exponent = self.b.binary(BinaryOp::Multiply, x, scale);
-        self.b.unary(UnaryOp::FlushedExp2, exponent)
+        let operands = [self.position(along, DType::I32), tile];
+        self.b.formula(operands, |[column, tile]| [column.lt(along.size as i64).select(tile, combiner(combines).1)])[0]
     }
 
-    fn product(&mut self, factors: &[Factor], dtype: DType) -> Value {
+    /// The exponential, divided by 2 to the power of `headroom`.
+    fn exp(&mut self, x: Value, headroom: u32) -> Value {
+        let shift = -f64::from(headroom);
+        self.b.formula([x], |[x]| {
+            [match x.dtype() {
+                DType::F64 => x.unary(UnaryOp::Exp) * shift.exp2(),
+                _ => x.fma(LOG2_E, shift).unary(UnaryOp::FlushedExp2),
+            }]
+        })[0]
+    }
+
+    /// A product that is rounded here: no later rewrite fuses an `Fma` into a sum.
+    fn rounded_product(&mut self, x: Value, y: Value) -> Value {
+        self.b.formula([x, y], |[x, y]| [x.fma(y, -0.0)])[0]
+    }
+
+    /// Each `If` applies to the product of the factors before it.
+    fn product(&mut self, factors: &[Factor], headroom: u32, dtype: DType) -> Value {
         let zero = self.b.splat(ArrayType::new(dtype, &self.tile), 0);
         let one = self.b.full_like(zero, 1.0);
         factors.iter().fold(one, |product, &factor| {
-            let x = self.term(factor.term());
-            let x = if matches!(factor, Factor::If(..)) { x } else { self.b.convert(x, dtype) };
+            let x = if self.plan.peak_in(factor) == Some(self.pass.sinks[0]) {
+                let distance = self.term(self.plan.family.terms[factor.term()].operands[0]);
+                self.exp(distance, headroom)
+            } else {
+                self.term(factor.term())
+            };
+            let x = if factor.is_condition() { x } else { self.b.convert(x, dtype) };
             match factor {
                 Factor::Times(_) if product == one => x,
                 Factor::Times(_) => self.b.binary(BinaryOp::Multiply, product, x),
@@ -169,8 +264,15 @@ impl Program<'_> {
     }
 
     /// Contracts the columns of the first with a dimension of the second.
-    fn dot(&mut self, factors: [Value; 2], dim: usize, precision: Precision, dtype: DType) -> Value {
-        let dims = DotDims { batch: Default::default(), contracting: [smallvec![1], smallvec![dim]], precision };
+    fn dot(
+        &mut self,
+        factors: [Value; 2],
+        dim: usize,
+        (precision, repeatable): (Precision, bool),
+        dtype: DType,
+    ) -> Value {
+        let dims =
+            DotDims { batch: Default::default(), contracting: [smallvec![1], smallvec![dim]], precision, repeatable };
         let ty = ArrayType::new(dtype, &[self.tile[0], self.b.ty(factors[1]).shape[1 - dim]]);
         self.b.op(OpKind::Dot(Box::new(dims)), &factors, ty)
     }
@@ -183,13 +285,28 @@ impl Program<'_> {
         self.b.convert(position, dtype)
     }
 
+    /// A comparison of positions, as one of the columns of the tile with a limit for each row. The columns are then the
+    /// same in every step, and need neither registers nor shared memory.
+    fn compare_positions(&mut self, direction: Direction, [slope, at]: [i64; 2]) -> Value {
+        let ([kept, along], tile) = (self.sides(), self.tile);
+        let slope = if self.pass.along == 1 { slope } else { -slope };
+        let shift = self.b.binary(BinaryOp::Subtract, self.starts[&kept.number], self.starts[&along.number]);
+        let shift = self.integer(BinaryOp::Add, shift, -slope * at);
+        let (shift, [rows, columns]) =
+            (self.b.broadcast(shift, &[], &tile), [0, 1].map(|dim| self.b.iota(DType::I32, &tile, dim)));
+        let limits = self.b.binary(BinaryOp::Add, rows, shift);
+        self.b.compare(if slope > 0 { direction } else { direction.swapped() }, columns, limits)
+    }
+
     /// The present tile of a term.
     fn term(&mut self, term: Term) -> Value {
         if let Some(&value) = self.made.get(&term) {
             return value;
         }
-        let (terms, tile) = (&self.plan.family.terms, self.tile);
+        let (terms, rounding, tile) = (&self.plan.family.terms, &self.plan.rounding, self.tile);
         let (node, dtype) = (&terms[term], carried(terms[term].dtype));
+        let (is_pinned, is_as_written) =
+            (rounding.pinned.contains(&term) && dtype.is_float(), rounding.is_as_written(term));
         let value = match (&node.form, &node.operands[..]) {
             (&Form::Splat(bits), _) => self.b.splat(ArrayType::new(node.dtype, &tile), bits),
             (&Form::Iota(side), _) => self.position(side, node.dtype),
@@ -197,19 +314,35 @@ impl Program<'_> {
             (Form::Array(..) | Form::Peak(_), _) => {
                 self.b.broadcast(self.peak.expect("the maximum comes first"), &[0], &tile)
             }
-            (&Form::Product(precision), both) => {
+            // Vectors then run along the columns, and each lane adds the terms of its own score.
+            (&Form::Matmul(precision), both) if self.is_simd => {
+                let (left, right) = (self.factor(both[1 - self.pass.along]), &self.arrays[&both[self.pass.along]]);
+                let turned: Vec<Axis> = self.own_axes(right).into_iter().rev().collect();
+                let right = self.load(right, &turned);
+                self.dot([left, right], 0, (precision, is_pinned), dtype)
+            }
+            (&Form::Matmul(precision), both) => {
                 let factors = [1 - self.pass.along, self.pass.along].map(|side| self.factor(both[side]));
-                self.dot(factors, 1, precision, dtype)
+                self.dot(factors, 1, (precision, is_pinned), dtype)
+            }
+            (&Form::Elementwise(OpKind::Compare { direction, .. }), _)
+                if let Some(difference) = band::difference(&self.plan.family, term) =>
+            {
+                self.compare_positions(direction, difference)
             }
             (Form::Elementwise(OpKind::Unary(UnaryOp::Exp)), &[x]) => {
                 let x = self.term(x);
-                self.exp(x)
+                self.exp(x, 0)
             }
             (Form::Elementwise(OpKind::Binary(BinaryOp::Divide)), &[x, y])
-                if let Some(inverse) = self.inverses.get(&y) =>
+                if let Some(inverse) = self.inverses.get(&y).filter(|_| !is_as_written) =>
             {
                 let (x, inverse) = (self.term(x), self.spread(inverse));
-                self.b.binary(BinaryOp::Multiply, x, inverse)
+                if is_pinned { self.rounded_product(x, inverse) } else { self.b.binary(BinaryOp::Multiply, x, inverse) }
+            }
+            (Form::Elementwise(OpKind::Binary(BinaryOp::Multiply)), &[x, y]) if is_pinned => {
+                let (x, y) = (self.term(x), self.term(y));
+                self.rounded_product(x, y)
             }
             (Form::Elementwise(kind), operands) => {
                 // A comparison rounds too, or no score would equal a maximum that was stored.
@@ -232,6 +365,7 @@ impl Program<'_> {
                 )
             }
         };
+        let value = if is_as_written { self.b.convert(value, node.dtype) } else { value };
         let value = self.b.convert(value, dtype);
         self.made.insert(term, value);
         value

@@ -4,13 +4,15 @@
 //! that order.
 
 use frit_ir::{OpKind, Value, Values};
-use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction};
+use frit_types::{ArrayType, BinaryOp, DType, Dims, UnaryOp};
 use rustc_hash::FxHashMap;
 
+use super::band;
+use super::bounds::{self, Condition, Interval};
 use super::family::Combines;
-use super::plan::{Origin, Pass, Plan};
+use super::plan::{FlashPlan, Origin, Pass};
 use super::program::Program;
-use super::terms::{Axes, Axis, FEATURE, Factor, Form, Term};
+use super::terms::{Axes, Axis, FEATURE, Factor, Form, Guard, Term};
 use crate::builder::Builder;
 use crate::rewrite::Rewriter;
 
@@ -40,31 +42,39 @@ impl Plain {
     }
 }
 
+/// What a pass gives for each row.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Output {
+    Total(usize),
+    /// How many scores pass a guard of the pass with this first sink.
+    Count(usize, Guard),
+}
+
 pub struct Writer<'a, 'r> {
     pub rewriter: &'a mut Rewriter<'r>,
-    pub plan: &'a Plan,
-    pub totals: &'a mut FxHashMap<usize, Plain>,
+    pub plan: &'a FlashPlan,
+    pub totals: &'a mut FxHashMap<Output, Plain>,
+    pub is_simd: bool,
 }
 
 impl Writer<'_, '_> {
     pub fn result(&mut self, number: usize) -> Value {
-        let (sink, Plain { mut value, axes }) = (&self.plan.family.sinks[number], self.total(number));
-        let total = value;
-        for &factor in &self.plan.ways[number].outer {
-            let (array, b) = (self.array(factor.term()), &mut self.rewriter.b);
-            let array = Plain { value: b.convert(array.value, b.dtype(value)), ..array }.over(b, &axes);
-            value = b.binary(
-                if matches!(factor, Factor::Over(_)) { BinaryOp::Divide } else { BinaryOp::Multiply },
-                value,
-                array,
-            );
+        let (sink, way) = (&self.plan.family.sinks[number], &self.plan.ways[number]);
+        let Plain { mut value, axes } = self.total(number);
+        let rescaled = way.rescaled.as_ref().map(|(pass, guard)| (&self.plan.passes[*pass], guard));
+        for (factor, guard) in &way.outer {
+            let array = self.array(factor.term());
+            let array = if let Some((pass, _)) = rescaled { self.guarded(array, pass, guard) } else { array };
+            let op = if let Factor::Over(_) = factor { BinaryOp::Divide } else { BinaryOp::Multiply };
+            value = apply(&mut self.rewriter.b, op, value, &axes, array);
         }
-        // Where a select has left nothing of a row, it has also kept away the division by that row's sum of zero.
-        if value != total && self.plan.ways[number].inner.iter().any(|factor| matches!(factor, Factor::If(..))) {
-            let b = &mut self.rewriter.b;
-            let zero = b.full_like(total, 0.0);
-            let is_empty = b.compare(Direction::Eq, total, zero);
-            value = b.select(is_empty, zero, value);
+        if let Some((pass, guard)) = rescaled {
+            // The pass gave no weight to a row of nothing but `-inf`, where the program has `exp(-inf - -inf)`.
+            let (peak, scale) = (self.total(pass.sinks[0]), f64::from(self.plan.headroom(number)).exp2());
+            let [factor] = (self.rewriter.b)
+                .formula([peak.value], |[peak]| [peak.gt(f64::NEG_INFINITY).select(peak.like(scale), f64::NAN)]);
+            let factor = self.guarded(Plain { value: factor, ..peak }, pass, guard);
+            value = apply(&mut self.rewriter.b, BinaryOp::Multiply, value, &axes, factor);
         }
         let (b, wanted) = (&mut self.rewriter.b, flat(&sink.axes));
         let value = combine_others(b, Plain { value, axes }, &wanted, sink.combines).over(b, &wanted);
@@ -72,20 +82,32 @@ impl Writer<'_, '_> {
         b.convert(value, sink.ty.dtype)
     }
 
+    /// A factor, or 1 in the rows where no score passes its guard.
+    fn guarded(&mut self, factor: Plain, pass: &Pass, guard: &Guard) -> Plain {
+        let Some(Plain { value: count, axes }) = self.totals.get(&Output::Count(pass.sinks[0], guard.clone())) else {
+            return factor;
+        };
+        let b = &mut self.rewriter.b;
+        let operands = [*count, factor.over(b, axes)];
+        let [value] = b.formula(operands, |[count, factor]| [count.gt(0.0).select(factor, 1.0)]);
+        Plain { value, axes: axes.clone() }
+    }
+
     fn total(&mut self, sink: usize) -> Plain {
-        if !self.totals.contains_key(&sink) {
+        if !self.totals.contains_key(&Output::Total(sink)) {
             match self.plan.ways[sink].origin {
                 Origin::Pass(pass) => self.pass(&self.plan.passes[pass]),
                 Origin::Total(other, array) => {
                     let (Plain { value, axes }, array, b) =
                         (self.total(other), self.array(array), &mut self.rewriter.b);
-                    let array = Plain { value: b.convert(array.value, b.dtype(value)), ..array }.over(b, &axes);
-                    let (value, kept) = (b.binary(BinaryOp::Multiply, value, array), axes[..axes.len() - 1].to_vec());
-                    self.totals.insert(sink, combine_others(b, Plain { value, axes }, &kept, Combines::Sum));
+                    let (value, kept) =
+                        (apply(b, BinaryOp::Multiply, value, &axes, array), axes[..axes.len() - 1].to_vec());
+                    let total = combine_others(b, Plain { value, axes }, &kept, Combines::Sum);
+                    self.totals.insert(Output::Total(sink), total);
                 }
             }
         }
-        self.totals[&sink].clone()
+        self.totals[&Output::Total(sink)].clone()
     }
 
     /// A term that is not computed from others.
@@ -105,7 +127,7 @@ impl Writer<'_, '_> {
     }
 
     fn pass(&mut self, pass: &Pass) {
-        let (plan, family) = (self.plan, &self.plan.family);
+        let (plan, family, is_simd) = (self.plan, &self.plan.family, self.is_simd);
         let (terms, mut arrays, mut inverses) =
             (family.terms.closure(plan.roots(pass)), FxHashMap::default(), FxHashMap::default());
         for &term in &terms {
@@ -114,8 +136,9 @@ impl Writer<'_, '_> {
                 Form::Array(..) | Form::Peak(_) => _ = arrays.insert(term, self.array(term)),
                 Form::Elementwise(OpKind::Binary(BinaryOp::Divide)) if family.terms[term].dtype.is_float() => {
                     let divisor = family.terms[term].operands[1];
-                    let is_small = family.sides.iter().any(|side| family.terms[divisor].axes & 1 << side.number == 0);
-                    if is_small && matches!(family.terms[divisor].form, Form::Array(..) | Form::Splat(_)) {
+                    if family.is_small(divisor)
+                        && matches!(family.terms[divisor].form, Form::Array(..) | Form::Splat(_))
+                    {
                         let (array, b) = (self.array(divisor), &mut self.rewriter.b);
                         let wide = b.convert(array.value, carried(b.dtype(array.value)));
                         let one = b.full_like(wide, 1.0);
@@ -126,17 +149,23 @@ impl Writer<'_, '_> {
             }
         }
         let (kept, b) = (family.sides[1 - pass.along], &mut self.rewriter.b);
+        let check = check(b, plan, pass, &arrays);
+        let rows: Vec<Axis> = family.batch.iter().copied().chain([kept]).collect();
         let feature = |term: &Term| {
             arrays.get(term).and_then(|array| array.axes.iter().copied().find(|axis| axis.number == FEATURE))
         };
         let outputs: Vec<(Vec<Axis>, DType)> = (pass.sinks.iter())
             .map(|&number| {
                 let sink = &family.sinks[number];
-                let partner = if let Combines::Product(array, _) = sink.combines { feature(&array) } else { None };
-                let axes: Vec<Axis> = family.batch.iter().copied().chain([kept]).chain(partner).collect();
-                let is_final = partner.is_some() && !pass.rescales && flat(&sink.axes).len() == axes.len();
+                let partner = if let Combines::Matmul(array, _) = sink.combines { feature(&array) } else { None };
+                let axes: Vec<Axis> = rows.iter().copied().chain(partner).collect();
+                let is_reused =
+                    plan.ways.iter().any(|way| matches!(way.origin, Origin::Total(twin, _) if twin == number));
+                let is_final =
+                    partner.is_some() && !pass.rescales && !is_reused && flat(&sink.axes).len() == axes.len();
                 (axes, if is_final { sink.ty.dtype } else { carried(sink.ty.dtype) })
             })
+            .chain(pass.guards.iter().map(|_| (rows.clone(), DType::F32)))
             .collect();
         let width: usize = terms.iter().filter_map(feature).map(|axis| axis.size).sum();
         let tile = TILES.iter().find(|(widest, _)| width <= *widest).map_or(TILES[0].1, |entry| entry.1);
@@ -152,7 +181,9 @@ impl Writer<'_, '_> {
                 pass,
                 arrays: &arrays,
                 inverses: &inverses,
+                check: check.as_ref(),
                 tile,
+                is_simd,
                 starts: FxHashMap::default(),
                 made: FxHashMap::default(),
                 peak: None,
@@ -167,8 +198,48 @@ impl Writer<'_, '_> {
         let results = b.emit(OpKind::Grid { programs, fresh: (0..types.len()).collect() }, &fresh, vec![body], &types);
         b.loc = outer_loc;
         let totals = results.into_iter().zip(outputs).map(|(value, (axes, _))| Plain { value, axes });
-        self.totals.extend(pass.sinks.iter().copied().zip(totals));
+        let counts = pass.guards.iter().map(|guard| Output::Count(pass.sinks[0], guard.clone()));
+        self.totals.extend(pass.sinks.iter().map(|&sink| Output::Total(sink)).chain(counts).zip(totals));
     }
+}
+
+/// For each member of the batch, when a pass may skip the tiles outside its band. If the pass rescales, that is in rows
+/// whose maximum exceeds this number. Otherwise it is a boolean.
+fn check(b: &mut Builder, plan: &FlashPlan, pass: &Pass, arrays: &FxHashMap<Term, Plain>) -> Option<Plain> {
+    let batch = &plan.family.batch;
+    let measure = &mut |b: &mut Builder, term: Term| extremes(b, &arrays[&term], batch);
+    let mut checks = vec![];
+    for offsets in band::outside(&plan.family, pass.band) {
+        let Condition { holds, floor } = bounds::condition(b, (plan, pass), offsets, &sizes(batch), measure)
+            .expect("the band was chosen by this condition");
+        checks.push(floor.map_or(holds, |floor| {
+            b.formula([holds, floor], |[holds, floor]| [holds.select(floor, f64::INFINITY)])[0]
+        }));
+    }
+    let both = if pass.rescales { BinaryOp::Maximum } else { BinaryOp::And };
+    Some(Plain { value: checks.into_iter().reduce(|x, y| b.binary(both, x, y))?, axes: batch.clone() })
+}
+
+/// An interval that holds an array's elements, for each member of the batch.
+fn extremes(b: &mut Builder, array: &Plain, batch: &[Axis]) -> Interval {
+    let wide = b.convert(array.value, carried(b.dtype(array.value)));
+    let greatest = |b: &mut Builder, value: Value| {
+        combine_others(b, Plain { value, axes: array.axes.clone() }, batch, Combines::Maximum(0)).over(b, batch)
+    };
+    // Of a matmul's factor only the size matters, which takes one reduction.
+    let is_factor = array.axes.iter().any(|axis| axis.number == FEATURE);
+    let [below, above] = match is_factor {
+        true => [b.unary(UnaryOp::Abs, wide); 2],
+        false => [b.unary(UnaryOp::Negate, wide), wide],
+    };
+    let [below, above] = [below, above].map(|value| greatest(b, value));
+    [b.unary(UnaryOp::Negate, below), above]
+}
+
+/// Multiplies or divides a value that has these axes by an array that has some of them.
+fn apply(b: &mut Builder, op: BinaryOp, value: Value, axes: &[Axis], array: Plain) -> Value {
+    let array = Plain { value: b.convert(array.value, b.dtype(value)), ..array }.over(b, axes);
+    b.binary(op, value, array)
 }
 
 fn flat(axes: &Axes) -> Vec<Axis> {

@@ -5,7 +5,7 @@ use frit_types::{BinaryOp, DType};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-/// The axes of the scores are numbered from zero. A factor of a product has one more, which is its *feature*.
+/// The axes of the scores are numbered from zero. A factor of a matmul has one more, which is its *feature*.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Axis {
     pub number: usize,
@@ -29,7 +29,7 @@ pub enum Form {
     /// The result of the sink with this number, which is a maximum, before any rounding.
     Peak(usize),
     /// Of two arrays, along their feature.
-    Product(Precision),
+    Matmul(Precision),
     Elementwise(OpKind),
 }
 
@@ -49,7 +49,7 @@ pub struct Terms {
 }
 
 /// One factor of a term.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Factor {
     Times(Term),
     Over(Term),
@@ -62,7 +62,14 @@ impl Factor {
         let (Self::Times(term) | Self::Over(term) | Self::If(term, _)) = self;
         term
     }
+
+    pub fn is_condition(self) -> bool {
+        matches!(self, Self::If(..))
+    }
 }
+
+/// The `If`s of the selects around a factor. Where one of them fails, not even a NaN in the factor has an effect.
+pub type Guard = Vec<Factor>;
 
 pub fn bits(axes: &Axes) -> u32 {
     axes.iter().flatten().fold(0, |bits, axis| bits | 1 << axis.number)
@@ -107,26 +114,36 @@ impl Terms {
         (0..self.nodes.len()).filter(|&number| is_needed[number]).map(Term).collect()
     }
 
-    /// What a term is the product of, apart from roundings, in a fixed order.
-    pub fn factors(&self, term: Term) -> Vec<Factor> {
+    /// What a term is the product of, apart from roundings. Each `If` applies to the product of the factors before it.
+    pub fn factors(&self, term: Term) -> Vec<(Factor, Guard)> {
         let is_zero = |term: Term| self[term].form == Form::Splat(0);
-        let (mut factors, mut pending) = (vec![], vec![term]);
-        while let Some(term) = pending.pop() {
+        let (mut factors, mut pending) = (vec![], vec![(term, Guard::new())]);
+        while let Some((term, mut guard)) = pending.pop() {
             match self.op(term).filter(|_| factors.len() + pending.len() < 32) {
-                Some((OpKind::Convert, &[x])) if self[x].dtype.is_float() => pending.push(x),
-                Some((OpKind::Binary(BinaryOp::Multiply), both)) => pending.extend(both),
+                Some((OpKind::Convert, &[x])) if self[x].dtype.is_float() => pending.push((x, guard)),
+                Some((OpKind::Convert, &[x])) if self[x].dtype == DType::Bool => {
+                    factors.push((Factor::If(x, true), Guard::new()));
+                }
+                Some((OpKind::Binary(BinaryOp::Multiply), both)) => {
+                    pending.extend(both.iter().map(|&x| (x, guard.clone())));
+                }
                 Some((OpKind::Binary(BinaryOp::Divide), &[x, y])) => {
-                    factors.push(Factor::Over(y));
-                    pending.push(x);
+                    factors.push((Factor::Over(y), guard.clone()));
+                    pending.push((x, guard));
                 }
                 Some((OpKind::Select, &[condition, x, y])) if is_zero(x) || is_zero(y) => {
-                    factors.push(Factor::If(condition, is_zero(y)));
-                    pending.push(if is_zero(y) { x } else { y });
+                    let factor = Factor::If(condition, is_zero(y));
+                    factors.push((factor, Guard::new()));
+                    if let Err(place) = guard.binary_search(&factor) {
+                        guard.insert(place, factor);
+                    }
+                    pending.push((if is_zero(y) { x } else { y }, guard));
                 }
-                _ => factors.push(Factor::Times(term)),
+                _ => factors.push((Factor::Times(term), guard)),
             }
         }
-        factors.sort_unstable();
+        factors.sort_unstable_by_key(|(factor, guard)| (guard.is_empty() && !factor.is_condition(), *factor));
+        factors.dedup_by(|a, b| a == b && a.0.is_condition());
         factors
     }
 }

@@ -163,7 +163,8 @@ impl Builder {
         shape[rows + 1] = self.ty(b).shape[rows + 1];
         let batch: Dims = (0..rows).collect();
         let contracting = [smallvec![rows + 1], smallvec![rows]];
-        let dims = DotDims { batch: [batch.clone(), batch], contracting, precision: Precision::Highest };
+        let dims =
+            DotDims { batch: [batch.clone(), batch], contracting, precision: Precision::Highest, repeatable: false };
         self.view(OpKind::Dot(Box::new(dims)), &[a, b], &shape)
     }
 

@@ -47,14 +47,14 @@ impl Builder {
         self.emit(kind, &[arrays, &[indices], updates].concat(), vec![combiner], &self.types(arrays))
     }
 
-    /// A counted loop. The body is given the number of the trip, a scalar `i32`, and the carries.
+    /// A counted loop. The body is given the number of the iteration, a scalar `i32`, and the carries.
     pub fn repeat(
         &mut self,
-        trips: usize,
+        iterations: usize,
         initial: &[Value],
         body: impl FnOnce(&mut Self, Value, &[Value]) -> Values,
     ) -> Values {
-        let [zero, one, limit] = [0, 1, trips as u64].map(|bits| self.splat(ArrayType::scalar(DType::I32), bits));
+        let [zero, one, limit] = [0, 1, iterations as u64].map(|bits| self.splat(ArrayType::scalar(DType::I32), bits));
         let operands = [&[zero], initial].concat();
         let types = self.types(&operands);
         let condition = self.region(&types, |b, params| smallvec![b.compare(Direction::Lt, params[0], limit)]);

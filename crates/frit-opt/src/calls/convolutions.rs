@@ -1,6 +1,6 @@
 //! A `Dot` of sliding windows as a convolution, or as one of its gradients.
 //!
-//! Along each axis such a product has a *count* of windows, which is free, and a *place* in the window, which is
+//! Along each axis such a matmul has a *count* of windows, which is free, and a *place* in the window, which is
 //! summed. The array that slides has further dimensions that are *kept* and that are *summed*, and the other factor has
 //! some that are *added*. Which of these are images and which channels is only a matter of naming, and every naming is
 //! correct. The one to take has a small filter, and the array that slides is the output if it has been spread out with
@@ -37,16 +37,16 @@ struct Unpadded {
     spacing: Dims,
 }
 
-/// The dimensions of one array by what they are to the product. Those of size 1 may be missing.
+/// The dimensions of one array by what they are to the matmul. Those of size 1 may be missing.
 #[derive(Default)]
-struct Layout {
+struct DimRoles {
     groups: Dims,
     space: Dims,
     /// The kept, the summed and the added ones.
     others: [Dims; 3],
 }
 
-impl Layout {
+impl DimRoles {
     /// `names` tells which of the others are the images, the inputs and the outputs.
     fn order(&self, role: Role, names: [usize; 3]) -> Dims {
         let (groups, space, [images, inputs, outputs]) = (&self.groups, &self.space, names.map(|at| &self.others[at]));
@@ -157,7 +157,7 @@ impl<'a, 'p> Sliding<'a, 'p> {
 
     /// The shape of the array that slides, with its dimensions split as the left factor's are, and with the counts in
     /// the place of its lengths. Then the layouts of that, of the right factor and of the result.
-    fn layouts(&self) -> Option<(Dims, [Layout; 3])> {
+    fn layouts(&self) -> Option<(Dims, [DimRoles; 3])> {
         let (site, dims, left) = (self.site, self.site.dims, self.site.shape(0));
         let mut long = (0..left.len()).filter(|&dim| left[dim] > 1);
         let mut split = |size: usize| {
@@ -172,7 +172,7 @@ impl<'a, 'p> Sliding<'a, 'p> {
         let (own, places) = pieces.split_at(pieces.len() - self.slides.len());
         let position = |among: &Dims, dim: usize| among.iter().position(|&other| other == dim);
 
-        let [mut slid, mut other, mut result] = <[Layout; 3]>::default();
+        let [mut slid, mut other, mut result] = <[DimRoles; 3]>::default();
         let (mut shape, mut space) = (Dims::new(), vec![0; own.len()]);
         for (dim, pieces) in own.iter().enumerate() {
             if self.slides.iter().any(|slide| slide.dim == dim) {

@@ -1,9 +1,9 @@
-//! The *epilogue* of a product: the ops after it that a library does before it stores the result.
+//! The *epilogue* of a matmul: the ops after it that a library does before it stores the result.
 
 use std::cell::OnceCell;
 
 use frit_ir::{Op, OpKind, Region, Value};
-use frit_types::{BinaryOp, DType, Product, ProductSizes};
+use frit_types::{BinaryOp, DType, Matmul, MatmulSizes};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -15,7 +15,7 @@ use crate::survey::Survey;
 pub(super) struct Users<'a, 'p> {
     pub survey: &'a Survey<'p>,
     pub region: &'p Region,
-    /// Most regions have no product, and never need these.
+    /// Most regions have no matmul, and never need these.
     places: OnceCell<FxHashMap<Value, Places>>,
 }
 
@@ -62,15 +62,15 @@ impl<'a, 'p> Users<'a, 'p> {
 #[derive(Clone, Copy)]
 pub(super) struct Epilogue {
     pub last: Value,
-    pub product: Product,
+    pub matmul: Matmul,
     pub bias: Option<Value>,
     pub addend: Option<Value>,
 }
 
-/// The epilogues that a product could have, the shortest first. `result` has its elements in the order of the call's.
-pub(super) fn candidates(site: &Site, users: &Users, result: Value, product: Product) -> Vec<Epilogue> {
+/// The epilogues that a matmul could have, the shortest first. `result` has its elements in the order of the call's.
+pub(super) fn candidates(site: &Site, users: &Users, result: Value, matmul: Matmul) -> Vec<Epilogue> {
     let (survey, mut found) = (site.survey, Vec::new());
-    let mut now = Epilogue { last: result, product, bias: None, addend: None };
+    let mut now = Epilogue { last: result, matmul, bias: None, addend: None };
     while let Some(user) = users.only(now.last) {
         let other = user.operands.iter().copied().find(|&operand| operand != now.last);
         match (&user.kind, other) {
@@ -80,14 +80,14 @@ pub(super) fn candidates(site: &Site, users: &Users, result: Value, product: Pro
             }
             // A conversion has to round, so nothing may follow it.
             (OpKind::Convert, _)
-                if found.is_empty() && survey.types[user.results[0]].dtype == product.arithmetic.operands =>
+                if found.is_empty() && survey.types[user.results[0]].dtype == matmul.arithmetic.operands =>
             {
-                now.product.arithmetic.result = product.arithmetic.operands;
+                now.matmul.arithmetic.result = matmul.arithmetic.operands;
                 return vec![Epilogue { last: user.results[0], ..now }];
             }
-            (OpKind::Binary(BinaryOp::Add), Some(other)) => match term(site, users, other, product.sizes) {
-                Some(Term::Bias(row)) if now.bias.is_none() => (now.bias, now.product.bias) = (Some(row), true),
-                Some(Term::Addend) if now.addend.is_none() => (now.addend, now.product.addend) = (Some(other), true),
+            (OpKind::Binary(BinaryOp::Add), Some(other)) => match term(site, users, other, matmul.sizes) {
+                Some(Term::Bias(row)) if now.bias.is_none() => (now.bias, now.matmul.bias) = (Some(row), true),
+                Some(Term::Addend) if now.addend.is_none() => (now.addend, now.matmul.addend) = (Some(other), true),
                 _ => break,
             },
             _ => break,
@@ -96,10 +96,10 @@ pub(super) fn candidates(site: &Site, users: &Users, result: Value, product: Pro
         found.push(now);
     }
     // A library's `tanh` is too rough for wider types.
-    if matches!(product.arithmetic.result, DType::F16 | DType::BF16)
+    if matches!(matmul.arithmetic.result, DType::F16 | DType::BF16)
         && let Some(last) = gelu::find(users, now.last)
     {
-        found.push(Epilogue { last, product: Product { gelu: true, ..now.product }, ..now });
+        found.push(Epilogue { last, matmul: Matmul { gelu: true, ..now.matmul }, ..now });
     }
     found
 }
@@ -109,7 +109,7 @@ enum Term {
     Addend,
 }
 
-fn term(site: &Site, users: &Users, value: Value, sizes: ProductSizes) -> Option<Term> {
+fn term(site: &Site, users: &Users, value: Value, sizes: MatmulSizes) -> Option<Term> {
     let (survey, rows) = (site.survey, sizes.batch * sizes.rows);
     let Strided { source, strides, .. } = Strided::of(survey, value).reshape(&[rows, sizes.columns])?;
     let elements = survey.types[source].elements();
@@ -120,13 +120,13 @@ fn term(site: &Site, users: &Users, value: Value, sizes: ProductSizes) -> Option
     let is_stored = survey.definition(source).is_none_or(|op| match op.kind {
         OpKind::Constant(_) | OpKind::Iota { .. } => false,
         OpKind::Dot(_) | OpKind::Call(_) | OpKind::While | OpKind::Case | OpKind::Barrier => true,
-        OpKind::Binary(BinaryOp::Add) if op.operands.iter().any(|&operand| is_product(survey, operand)) => true,
+        OpKind::Binary(BinaryOp::Add) if op.operands.iter().any(|&operand| is_matmul(survey, operand)) => true,
         _ => survey.uses[source] > 1,
     });
     let is_dense = strides[..] == [sizes.columns, 1] && elements == rows * sizes.columns;
     (is_dense && is_stored && users.is_earlier(source, site.op.results[0])).then_some(Term::Addend)
 }
 
-fn is_product(survey: &Survey, value: Value) -> bool {
+fn is_matmul(survey: &Survey, value: Value) -> bool {
     survey.definition(Strided::of(survey, value).source).is_some_and(|op| matches!(op.kind, OpKind::Dot(_)))
 }

@@ -54,6 +54,7 @@ fn step(kind: &OpKind, operands: &[usize]) -> Option<Step> {
         OpKind::Unary(UnaryOp::Negate) => unary(|x| -x),
         OpKind::Unary(UnaryOp::Exp) => unary(f64::exp),
         OpKind::Unary(UnaryOp::Tanh) => unary(f64::tanh),
+        OpKind::Unary(UnaryOp::Logistic) => unary(|x| 1.0 / (1.0 + (-x).exp())),
         OpKind::Binary(BinaryOp::Add) => binary(|x, y| x + y),
         OpKind::Binary(BinaryOp::Subtract) => binary(|x, y| x - y),
         OpKind::Binary(BinaryOp::Multiply) => binary(|x, y| x * y),

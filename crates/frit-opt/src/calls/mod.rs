@@ -1,9 +1,9 @@
-//! Hands work to libraries: [routines](call_libraries), and large [products and convolutions](call_products).
+//! Hands work to libraries: [routines](call_libraries), and large [matmuls and convolutions](call_matmuls).
 
 mod convolutions;
 mod epilogue;
 mod gelu;
-mod products;
+mod matmuls;
 mod routines;
 mod strided;
 
@@ -16,7 +16,7 @@ pub(crate) use routines::call_libraries;
 
 use self::convolutions::{ConvolutionCall, Sliding};
 use self::epilogue::Users;
-use self::products::ProductCall;
+use self::matmuls::MatmulCall;
 use crate::Context;
 use crate::builder::Builder;
 use crate::rewrite::rewrite;
@@ -56,11 +56,11 @@ impl Site<'_, '_> {
 }
 
 enum Replacement {
-    Product(ProductCall),
+    Matmul(MatmulCall),
     Convolution(ConvolutionCall),
 }
 
-pub(crate) fn call_products(program: Program, context: &Context) -> Program {
+pub(crate) fn call_matmuls(program: Program, context: &Context) -> Program {
     if !any_op(&program.body, |op| matches!(op.kind, OpKind::Dot(_))) {
         return program;
     }
@@ -77,7 +77,7 @@ pub(crate) fn call_products(program: Program, context: &Context) -> Program {
             let found = match Sliding::of(&site) {
                 _ if !site.arithmetic.is_valid() => None,
                 Some(sliding) => sliding.pose().map(|call| (op.results[0], Replacement::Convolution(call))),
-                None => products::pose(&site, &users).map(|call| (call.last, Replacement::Product(call))),
+                None => matmuls::pose(&site, &users).map(|call| (call.last, Replacement::Matmul(call))),
             };
             replacements.extend(found.map(|(value, replacement)| (value, (op.loc, replacement))));
         }
@@ -90,7 +90,7 @@ pub(crate) fn call_products(program: Program, context: &Context) -> Program {
         rewriter.b.loc = *loc;
         let shape = &program.types[op.results[0]].shape;
         Some(smallvec![match replacement {
-            Replacement::Product(call) => call.emit(rewriter, shape),
+            Replacement::Matmul(call) => call.emit(rewriter, shape),
             Replacement::Convolution(call) => call.emit(rewriter, shape),
         }])
     })

@@ -1,6 +1,8 @@
 //! Expansions: ops rewritten in terms of simpler ones, so that the planner need not know them.
 
+mod duplicates;
 mod gather;
+mod long_sums;
 mod routines;
 mod scatter;
 mod sort;
@@ -9,6 +11,8 @@ mod sorted_sums;
 use frit_ir::{OpKind, Program};
 use smallvec::smallvec;
 
+pub(crate) use self::duplicates::merge;
+pub(crate) use self::long_sums::{MAX_TERMS, block_scatters};
 use crate::Context;
 use crate::fold::Access;
 use crate::rewrite::{Rule, rewrite};

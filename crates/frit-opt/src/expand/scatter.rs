@@ -3,13 +3,18 @@
 //! The planner runs such a scatter in parallel only if a device has an atomic for its combiner: add, minimum, maximum,
 //! and, or, xor of 32- or 64-bit integers, and add of such floats. Any other it runs one update at a time. So a tiny
 //! scatter becomes selects, and a large one is restated with those combiners where that is possible.
+//!
+//! Sums and products of 16-bit floats are carried in `f32`: in a copy of the array, or in one row for each update where
+//! the array is much larger than they are.
 
-use frit_ir::{Indexing, OpKind, Region, Value, Values};
-use frit_types::{ArrayType, BinaryOp, Class, DType, Dims, Direction, UnaryOp, strides};
+use frit_ir::{OpKind, Region, Value, Values};
+use frit_types::{ArrayType, BinaryOp, Class, DType, Direction, UnaryOp};
 use smallvec::smallvec;
 
+use super::duplicates::{last_writers, merge};
 use crate::builder::Builder;
 use crate::fold::{Access, Range, splat_bits};
+use crate::survey::simple_combiner;
 
 /// Up to this many updates, each with up to this many places to go, are done by selects.
 const FEW_UPDATES: usize = 4;
@@ -29,12 +34,16 @@ pub(super) fn scatter(
     combiner: &Region,
     unique: bool,
 ) -> Option<Values> {
-    let Indexing { index_map, collapsed, .. } = &access.indexing;
-    let (index_dims, extent) = (access.index_dims(), access.extent());
-    let count: usize = access.listed_dims().iter().map(|&dim| access.windows[index_dims[dim]]).product();
-    let places: usize = index_map.iter().map(|&dim| access.array[dim]).product();
-    // Whether two windows either coincide or are apart.
-    let aligned = index_map.iter().all(|dim| collapsed.contains(dim));
+    let (index_map, extent) = (&access.indexing.index_map, access.extent());
+    let (count, places, aligned) = (access.count(), access.places(), access.is_aligned());
+    let worth_a_pass = |elements: usize| count > SERIAL_UPDATES && elements / ELEMENTS_PER_UPDATE <= count;
+    if !unique
+        && matches!(b.dtype(arrays[0]), DType::F16 | DType::BF16)
+        && let Some(op @ (BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply)) = simple_combiner(combiner)
+    {
+        let is_whole = !aligned || places <= FEW_PLACES.max(count) || worth_a_pass(b.ty(arrays[0]).elements());
+        return Some(smallvec![carried(b, access, [arrays[0], updates[0]], op, is_whole)]);
+    }
     let fills_the_rest = (0..extent.len()).all(|dim| index_map.contains(&dim) || extent[dim] == access.array[dim]);
     // One update to each row of a constant, as in the gradient of a class's score, is a comparison that need not be
     // stored.
@@ -51,7 +60,6 @@ pub(super) fn scatter(
         return None;
     }
 
-    let worth_a_pass = |elements: usize| count > SERIAL_UPDATES && elements / ELEMENTS_PER_UPDATE <= count;
     if combiner.results[..] == combiner.params[arrays.len()..] {
         return (aligned && worth_a_pass(places)).then(|| {
             let indices = last_writers(b, access);
@@ -95,42 +103,21 @@ fn by_selects(b: &mut Builder, access: &Access, arrays: &[Value], updates: &[Val
     })
 }
 
-/// The indices of an overwriting scatter, with each that a later update repeats moved out of bounds.
-fn last_writers(b: &mut Builder, access: &Access) -> Value {
-    let Indexing { index_map, array_batch, index_batch, .. } = &access.indexing;
-    let index_shape = b.shape(access.indices);
-    let shape = &index_shape[..index_shape.len() - 1];
-    let dtype = if b.ty(access.indices).elements() <= 1 << 30 { DType::I32 } else { DType::I64 };
-
-    // The turn in which each update is applied within its batch.
-    let (listed, mut turns) = (access.listed_dims(), b.splat(ArrayType::new(dtype, shape), 0));
-    let sizes: Dims = listed.iter().map(|&dim| shape[dim]).collect();
-    for (&dim, stride) in listed.iter().zip(strides(&sizes)) {
-        let (index, stride) = (b.iota(dtype, shape, dim), b.full_like(turns, stride as f64));
-        let offset = b.binary(BinaryOp::Multiply, index, stride);
-        turns = b.binary(BinaryOp::Add, turns, offset);
+/// A sum, difference or product of 16-bit floats, which is carried in `f32` and rounded once.
+fn carried(b: &mut Builder, access: &Access, [array, updates]: [Value; 2], op: BinaryOp, is_whole: bool) -> Value {
+    let (dtype, updates) = (b.dtype(array), b.convert(updates, DType::F32));
+    if is_whole {
+        let (wide, combiner) = (b.convert(array, DType::F32), b.combiner(op, DType::F32));
+        let totals = scatter(b, access, &[wide], &[updates], &combiner, false).unwrap_or_else(|| {
+            b.scatter(&[wide], access.indices, &[updates], access.indexing.clone(), false, combiner)
+        });
+        return b.convert(totals[0], dtype);
     }
-
-    // A table of the last turn at each place has the array's indexed and batched dimensions, and no windows.
-    let kept: Dims =
-        (0..access.array.len()).filter(|dim| index_map.contains(dim) || array_batch.contains(dim)).collect();
-    let renumber = |dims: &Dims| dims.iter().map(|dim| kept.partition_point(|other| other < dim)).collect::<Dims>();
-    let mut collapsed = renumber(index_map);
-    collapsed.sort_unstable();
-    let (index_map, array_batch, index_batch) = (renumber(index_map), renumber(array_batch), index_batch.clone());
-    let indexing = Indexing { window_dims: smallvec![], collapsed, index_map, array_batch, index_batch };
-    let sizes: Dims = kept.iter().map(|&dim| access.array[dim]).collect();
-    let (table, maximum) = (b.splat(ArrayType::new(dtype, &sizes), 0), b.combiner(BinaryOp::Maximum, dtype));
-    let table = b.scatter(&[table], access.indices, &[turns], indexing.clone(), false, maximum)[0];
-
-    // An index that is out of bounds already is skipped whether or not it seems to be the last.
-    let last = b.gather(table, access.indices, indexing, shape);
-    let is_last = b.compare(Direction::Eq, last, turns);
-    let is_last = b.broadcast(is_last, &(0..shape.len()).collect::<Dims>(), &index_shape);
-    let is_signed = b.dtype(access.indices).class() == Class::Signed;
-    let indices = if is_signed { access.indices } else { b.convert(access.indices, DType::I64) };
-    let nowhere = b.full_like(indices, -1.0);
-    b.select(is_last, indices, nowhere)
+    let [indices, totals] = merge(b, access, updates, if op == BinaryOp::Subtract { BinaryOp::Add } else { op });
+    let old = b.gather(array, access.indices, access.indexing.clone(), &access.windows);
+    let [new] = b.formula([old, totals], |[old, totals]| [old.to(DType::F32).binary(op, totals).to(dtype)]);
+    let overwrite = b.region(&[(); 2].map(|()| ArrayType::scalar(dtype)), |_, params| smallvec![params[1]]);
+    b.scatter(&[array], indices, &[new], access.indexing.clone(), true, overwrite)[0]
 }
 
 /// A scatter by a binary op, with a combiner that has an atomic. Declines if it has one already, or can have none.

@@ -30,6 +30,8 @@ pub(super) fn scatter(
     }
     let shape: Dims = [&[count], window].concat().into();
     let (places, updates) = (b.reshape(access.indices, &[count]), b.reshape(updates, &shape));
+    let (updates, dtype) =
+        if dtype.bits() < 32 { (b.convert(updates, DType::F32), DType::F32) } else { (updates, dtype) };
     let (places, turns) = (b.convert(places, DType::I64), b.iota(DType::I64, &[count], 0));
     let less = b.region(&[(); 4].map(|()| ArrayType::scalar(DType::I64)), |b, params| {
         smallvec![b.compare(Direction::Lt, params[0], params[1])]
@@ -52,7 +54,7 @@ pub(super) fn scatter(
         b.emit(OpKind::Scan { dim: 0, reverse: false }, &operands, vec![restarting], &b.types(&operands[..2]))[1];
 
     let [places] = b.formula([is_last, places], |[is_last, place]| [is_last.select(place, -1)]);
-    let places = b.reshape(places, &[count, 1]);
+    let (places, sums) = (b.reshape(places, &[count, 1]), b.convert(sums, b.dtype(array)));
     let indexing = Indexing { window_dims: (1..shape.len()).collect(), ..access.indexing.clone() };
     Some(b.scatter(&[array], places, &[sums], indexing, true, combiner.clone())[0])
 }

@@ -4,13 +4,14 @@
 //! are dropped, an index that is an iota becomes a batch dimension, and an access with one start for all becomes a
 //! dynamic slice or update.
 
-use frit_ir::{Indexing, OpKind, Region, Value, Values};
-use frit_types::{ArrayType, DType, Dims};
+use frit_ir::{Indexing, Op, OpKind, Region, Value, Values};
+use frit_types::{ArrayType, BinaryOp, DType, Dims};
 use smallvec::smallvec;
 
 use super::spread::Placement;
 use super::{Range, Spread, constants};
 use crate::builder::{Builder, Node};
+use crate::survey::{Types, simple_combiner};
 
 /// The most constant indices for which a gather becomes a concatenation of slices.
 const FEW: usize = 8;
@@ -25,6 +26,14 @@ pub(crate) struct Access {
 }
 
 impl Access {
+    /// Of a scatter whose updates are added, and may meet.
+    pub fn of_sum(types: &Types, op: &Op) -> Option<Self> {
+        let OpKind::Scatter { indexing, unique: false } = &op.kind else { return None };
+        simple_combiner(&op.regions[0]).filter(|&combiner| combiner == BinaryOp::Add)?;
+        let [array, windows] = [0, 2].map(|k| types[op.operands[k]].shape.clone());
+        Some(Self { array, indices: op.operands[1], windows, indexing: (**indexing).clone() })
+    }
+
     /// For each dimension of the indices but the last, the dimension of the windows that runs with it.
     pub fn index_dims(&self) -> Dims {
         (0..self.windows.len()).filter(|dim| !self.indexing.window_dims.contains(dim)).collect()
@@ -35,6 +44,22 @@ impl Access {
     pub fn listed_dims(&self) -> Dims {
         let sizes = self.index_dims().into_iter().map(|dim| self.windows[dim]).enumerate();
         sizes.filter(|(dim, size)| *size > 1 && !self.indexing.index_batch.contains(dim)).map(|(dim, _)| dim).collect()
+    }
+
+    /// How many windows a batch lists.
+    pub fn count(&self) -> usize {
+        let index_dims = self.index_dims();
+        self.listed_dims().iter().map(|&dim| self.windows[index_dims[dim]]).product()
+    }
+
+    /// How many values the starts of a window can have together.
+    pub fn places(&self) -> usize {
+        self.indexing.index_map.iter().map(|&dim| self.array[dim]).product()
+    }
+
+    /// Whether two windows either coincide or are apart.
+    pub fn is_aligned(&self) -> bool {
+        self.indexing.index_map.iter().all(|dim| self.indexing.collapsed.contains(dim))
     }
 
     /// For each dimension of the array, the dimension of the windows that runs with it.

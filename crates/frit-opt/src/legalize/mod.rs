@@ -5,6 +5,7 @@
 //! Parameters, results and the arrays of callbacks and routines take the form that they have in memory, which is
 //! [`ArrayType::stored`], so whoever runs the program passes the same bytes as before.
 
+mod combiners;
 mod complex;
 mod elementwise;
 mod narrow;
@@ -17,8 +18,9 @@ use crate::builder::Builder;
 use crate::number::Number;
 use crate::survey::simple_combiner;
 
-/// A program that has only native types is returned as it is.
-pub fn legalize(source: Program) -> Program {
+/// A program that has only native types keeps its ops, apart from the combiners that are widened.
+pub fn legalize(mut source: Program) -> Program {
+    combiners::widen_combiners(&mut source);
     if source.types.values().all(|ty| ty.dtype.is_native()) {
         return source;
     }

@@ -1,11 +1,12 @@
-//! Takes out of a counted loop the work that is better done for many trips at once.
+//! Takes out of a counted loop the work that is better done for many iterations at once.
 //!
-//! - A product of a streamed value and a fixed one is done before the loop, as one large product.
+//! - A matmul of a streamed value and a fixed one is done before the loop, as one large matmul.
 //! - A term (see [`super::sums`]) is finished after the loop. If its shares are small, each instance accumulates or
-//!   records its own. Otherwise the loop records the operands, and one product contracts the trips too.
-//! - A *crosswise* stack (see [`super::turn`]) of coupled rows is written from a block whose layers lie together.
+//!   records its own. Otherwise the loop records the operands, and one matmul contracts the iterations too.
+//! - A *crosswise* scan output (see [`super::scan_outputs`]) of coupled rows is written from a block whose layers lie
+//!   together.
 //!
-//! A long loop runs in chunks, so that memory does not grow with the trips.
+//! A long loop runs in chunks, so that memory does not grow with the iterations.
 
 use frit_ir::{DotDims, Op, OpKind, Program, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction};
@@ -21,36 +22,37 @@ use crate::fold::Placement;
 use crate::rewrite::{Rewriter, rewrite, simplify};
 use crate::survey::{Survey, any_op};
 
-/// So many trips pay for a chunk's launches. It has more if its blocks would be tiny, and fewer if they would be huge.
-const TRIPS: usize = 256;
+/// So many iterations pay for a chunk's launches. It has more if its blocks would be tiny, and fewer if they would be
+/// huge.
+const ITERATIONS: usize = 256;
 const MIN_BYTES: usize = 1 << 20;
 const MAX_BYTES: usize = 32 << 20;
-/// A crosswise stack is written as it is if it has fewer rows, or if a layer has as many bytes in each. Otherwise a
-/// chunk wants so many trips, whatever its size.
+/// A crosswise scan output is written as it is if it has fewer rows, or if a layer has as many bytes in each. Otherwise
+/// a chunk wants so many iterations, whatever its size.
 const MIN_ROWS: usize = 64;
 const LONG_RUN: usize = 64;
-const CROSSWISE_TRIPS: usize = 64;
+const CROSSWISE_ITERATIONS: usize = 64;
 
-/// A product with fewer terms in each sum is cheaper to do than to load, and a smaller matrix stays in registers.
+/// A matmul with fewer terms in each sum is cheaper to do than to load, and a smaller matrix stays in registers.
 const MIN_TERMS: usize = 16;
 const MIN_MATRIX: usize = 1024;
 
 pub(crate) fn batch_steps(program: Program) -> Program {
     let survey = Survey::of(&program);
-    if !any_op(&program.body, |op| Plan::of(&survey, op).is_some()) {
+    if !any_op(&program.body, |op| Batching::of(&survey, op).is_some()) {
         return program;
     }
-    simplify(rewrite(&program, &|rewriter, op| Some(Plan::of(&survey, op)?.build(rewriter))))
+    simplify(rewrite(&program, &|rewriter, op| Some(Batching::of(&survey, op)?.build(rewriter))))
 }
 
-/// A product to do beforehand, and which of its operands is streamed.
-struct Product<'p> {
+/// A matmul to do beforehand, and which of its operands is streamed.
+struct HoistedMatmul<'p> {
     op: &'p Op,
     dims: &'p DotDims,
     side: usize,
 }
 
-impl<'p> Product<'p> {
+impl<'p> HoistedMatmul<'p> {
     fn of(streams: &Streams<'p>, op: &'p Op) -> Option<Self> {
         let OpKind::Dot(dims) = &op.kind else { return None };
         let varies = |side: usize| streams.varies(op.operands[side]);
@@ -61,7 +63,7 @@ impl<'p> Product<'p> {
         (terms >= MIN_TERMS && terms * columns >= MIN_MATRIX).then_some(Self { op, dims, side })
     }
 
-    /// The product for a chunk. The streamed operand goes on the left, so that each trip's part lies together.
+    /// The matmul for a chunk. The streamed operand goes on the left, so that each iteration's part lies together.
     fn build(&self, rewriter: &mut Rewriter, chunk: &mut Chunk, ty: &ArrayType) -> Value {
         let (side, batches) = (self.side, self.dims.batch[0].len());
         let operands =
@@ -76,27 +78,28 @@ impl<'p> Product<'p> {
         let places: Placement = (1..=batches).chain([0]).chain(free).map(Some).collect();
         let block = chunk.block_type(ty);
         let shape: Dims = places.iter().flatten().map(|&dim| block.shape[dim]).collect();
-        let product = b.op(OpKind::Dot(Box::new(dims)), &operands, ArrayType::new(ty.dtype, &shape));
-        b.arrange(product, &places, &block.shape)
+        let matmul = b.op(OpKind::Dot(Box::new(dims)), &operands, ArrayType::new(ty.dtype, &shape));
+        b.arrange(matmul, &places, &block.shape)
     }
 }
 
-struct Plan<'p> {
+struct Batching<'p> {
     streams: Streams<'p>,
-    products: Vec<Product<'p>>,
+    matmuls: Vec<HoistedMatmul<'p>>,
     sums: Vec<Sum<'p>>,
     /// Each with its carry and its update.
     crosswise: Vec<(usize, &'p Op, Layers)>,
     /// The values of which the loop makes blocks: operands of large terms, shares of stacked ones, crosswise layers.
     recorded: Vec<(Value, ArrayType)>,
-    /// The trips in a chunk.
+    /// The iterations in a chunk.
     length: usize,
 }
 
-impl<'p> Plan<'p> {
+impl<'p> Batching<'p> {
     fn of(survey: &'p Survey<'p>, op: &'p Op) -> Option<Self> {
         let streams = Streams::of(Counted::of(survey, op)?);
-        let products: Vec<_> = streams.counted.body.ops.iter().filter_map(|op| Product::of(&streams, op)).collect();
+        let matmuls: Vec<_> =
+            streams.counted.body.ops.iter().filter_map(|op| HoistedMatmul::of(&streams, op)).collect();
         let (sums, mut recorded) = (sums::find(&streams), Vec::new());
         for Sum { term, fate, .. } in &sums {
             match (&term.shares, fate) {
@@ -111,9 +114,9 @@ impl<'p> Plan<'p> {
         let crosswise = |carry: usize| {
             let (update, layers) =
                 streams.counted.output(carry).filter(|_| sums.iter().all(|sum| sum.carry != carry))?;
-            let stack = &survey.types[update.results[0]];
-            let (rows, run) = (&stack.shape[..layers.dim], &stack.shape[layers.dim + 1..]);
-            let is_short = run.iter().product::<usize>() * stack.dtype.bytes() < LONG_RUN;
+            let scan_output = &survey.types[update.results[0]];
+            let (rows, run) = (&scan_output.shape[..layers.dim], &scan_output.shape[layers.dim + 1..]);
+            let is_short = run.iter().product::<usize>() * scan_output.dtype.bytes() < LONG_RUN;
             let is_apart = rows.iter().product::<usize>() >= MIN_ROWS;
             (is_short && is_apart && rows.iter().any(|&size| streams.couples(size))).then_some((carry, update, layers))
         };
@@ -126,23 +129,23 @@ impl<'p> Plan<'p> {
 
         // A streamed operand may have to be computed into a block of its own.
         let large = sums.iter().filter(|sum| sum.term.shares.is_none()).map(|sum| sum.term.op);
-        let operands = products.iter().map(|product| product.op).chain(large).flat_map(|op| &op.operands);
+        let operands = matmuls.iter().map(|matmul| matmul.op).chain(large).flat_map(|op| &op.operands);
         let streamed = operands.filter(|&&operand| streams.varies(operand) == Some(true));
-        let blocks = streamed.chain(products.iter().map(|product| &product.op.results[0]));
+        let blocks = streamed.chain(matmuls.iter().map(|matmul| &matmul.op.results[0]));
         let types = blocks.map(|&value| &survey.types[value]).chain(recorded.iter().map(|(_, ty)| ty));
-        let trips = streams.counted.trips();
+        let iterations = streams.counted.iterations();
         let bytes = types.map(ArrayType::bytes).sum::<usize>().max(1);
 
-        let most = TRIPS
+        let most = ITERATIONS
             .clamp(MIN_BYTES / bytes, MAX_BYTES / bytes)
-            .max(if crosswise.is_empty() { 0 } else { CROSSWISE_TRIPS })
-            .min(trips);
+            .max(if crosswise.is_empty() { 0 } else { CROSSWISE_ITERATIONS })
+            .min(iterations);
         // A remainder needs a second copy of the loop.
         let length =
-            (most / 2 + 1..=most).rev().take(1 << 16).find(|length| trips.is_multiple_of(*length)).unwrap_or(most);
-        (length > 1 && products.len() + sums.len() + crosswise.len() > 0).then_some(Self {
+            (most / 2 + 1..=most).rev().take(1 << 16).find(|length| iterations.is_multiple_of(*length)).unwrap_or(most);
+        (length > 1 && matmuls.len() + sums.len() + crosswise.len() > 0).then_some(Self {
             streams,
-            products,
+            matmuls,
             sums,
             crosswise,
             recorded,
@@ -157,16 +160,16 @@ impl<'p> Plan<'p> {
     }
 
     fn build(&self, rewriter: &mut Rewriter) -> Values {
-        let (op, trips) = (self.streams.counted.op, self.streams.counted.trips());
+        let (op, iterations) = (self.streams.counted.op, self.streams.counted.iterations());
         let mut state = rewriter.values(&op.operands);
         state.extend(self.carried().map(|(sum, ty)| rewriter.b.splat(ty.clone(), sum.term.identity(&self.streams))));
-        state = repeat(rewriter, trips / self.length, &state, |rewriter, number, state| {
+        state = repeat(rewriter, iterations / self.length, &state, |rewriter, number, state| {
             let length = index(&mut rewriter.b, self.length);
             let first = rewriter.b.binary(BinaryOp::Multiply, number, length);
             self.chunk(rewriter, Chunk::new(&self.streams, first, self.length), state)
         });
-        if let rest @ 1.. = trips % self.length {
-            let first = index(&mut rewriter.b, trips - rest);
+        if let rest @ 1.. = iterations % self.length {
+            let first = index(&mut rewriter.b, iterations - rest);
             state = self.chunk(rewriter, Chunk::new(&self.streams, first, rest), &state);
         }
         let all_shares: Values = state.drain(op.results.len()..).collect();
@@ -179,12 +182,12 @@ impl<'p> Plan<'p> {
 
     fn chunk(&self, rewriter: &mut Rewriter, mut chunk: Chunk, state: &[Value]) -> Values {
         let types = self.streams.counted.survey.types;
-        let build = |product: &Product| product.build(rewriter, &mut chunk, &types[product.op.results[0]]);
-        let products: Values = self.products.iter().map(build).collect();
+        let build = |matmul: &HoistedMatmul| matmul.build(rewriter, &mut chunk, &types[matmul.op.results[0]]);
+        let matmuls: Values = self.matmuls.iter().map(build).collect();
         let mut initial = Values::from(state);
         initial.extend(self.recorded.iter().map(|(_, ty)| rewriter.b.splat(chunk.block_type(ty), 0)));
-        let mut results = repeat(rewriter, chunk.trips, &initial, |rewriter, trip, carries| {
-            self.trip(rewriter, chunk.first, trip, &products, carries)
+        let mut results = repeat(rewriter, chunk.iterations, &initial, |rewriter, iteration, carries| {
+            self.iteration(rewriter, chunk.first, iteration, &matmuls, carries)
         });
         chunk.built.extend(self.recorded.iter().map(|(value, _)| *value).zip(results.drain(state.len()..)));
 
@@ -210,13 +213,14 @@ impl<'p> Plan<'p> {
         results
     }
 
-    /// The body, for a trip of the chunk that starts at `first`. The carries are its own, the shares, and the blocks.
-    fn trip(
+    /// The body, for an iteration of the chunk that starts at `first`. The carries are its own, the shares, and the
+    /// blocks.
+    fn iteration(
         &self,
         rewriter: &mut Rewriter,
         first: Value,
-        trip: Value,
-        products: &[Value],
+        iteration: Value,
+        matmuls: &[Value],
         carries: &[Value],
     ) -> Values {
         let Counted { survey, body, counter, .. } = self.streams.counted;
@@ -226,7 +230,7 @@ impl<'p> Plan<'p> {
         let b = &mut rewriter.b;
         let ty = b.ty(own[counter.carry]).clone();
         let [start, step] = [counter.start, counter.step].map(|number| b.splat(ty.clone(), number as u64));
-        let number = b.binary(BinaryOp::Add, first, trip);
+        let number = b.binary(BinaryOp::Add, first, iteration);
         let number = b.convert(number, ty.dtype);
         let advance = b.binary(BinaryOp::Multiply, number, step);
         own[counter.carry] = b.binary(BinaryOp::Add, advance, start);
@@ -234,15 +238,16 @@ impl<'p> Plan<'p> {
         let mut record = |b: &mut Builder, old: Value, new: Value| {
             if let Ok(place) = self.recorded.binary_search_by_key(&old, |(value, _)| *value) {
                 let layer = b.reshape(new, &prefixed(1, b.shape(new)));
-                blocks[place] = b.update_along(carries[carries.len() - self.recorded.len() + place], layer, 0, trip);
+                blocks[place] =
+                    b.update_along(carries[carries.len() - self.recorded.len() + place], layer, 0, iteration);
             }
         };
         let mut next = rewriter.inline_with(body, &own, |rewriter, op| {
-            let (&result, is_this) = (op.results.first()?, |other: &Op| std::ptr::eq(op, other));
+            let (&result, is_this) = (op.results.first()?, |other: &Op| op.id() == other.id());
             let (operands, ty) = (rewriter.values(&op.operands), survey.types[result].clone());
             let b = &mut rewriter.b;
-            if let Some(place) = self.products.iter().position(|product| is_this(product.op)) {
-                let layer = b.index_along(products[place], 0, trip);
+            if let Some(place) = self.matmuls.iter().position(|matmul| is_this(matmul.op)) {
+                let layer = b.index_along(matmuls[place], 0, iteration);
                 return Some(smallvec![b.reshape(layer, &ty.shape)]);
             }
             if self.sums.iter().any(|sum| matches!(sum.fate, Fate::Stacked { update, .. } if is_this(update))) {
@@ -273,22 +278,22 @@ impl<'p> Plan<'p> {
     }
 }
 
-/// Lets the total of a term over many trips join its carry.
+/// Lets the total of a term over many iterations join its carry.
 fn accumulate(b: &mut Builder, sum: &Sum, carry: Value, total: Value) -> Value {
     let Fate::Accumulated { views } = &sum.fate else { return carry };
     let total = views.iter().rev().fold(total, |total, (kind, ty)| b.op(kind.clone(), &[total], ty.clone()));
     b.binary(sum.term.combine, carry, total)
 }
 
-/// A counted loop, or just its body if that runs once. The body is given the number of the trip and the carries.
+/// A counted loop, or just its body if that runs once. The body is given the number of the iteration and the carries.
 fn repeat<'a>(
     rewriter: &mut Rewriter<'a>,
-    trips: usize,
+    iterations: usize,
     initial: &[Value],
     body: impl FnOnce(&mut Rewriter<'a>, Value, &[Value]) -> Values,
 ) -> Values {
-    let [zero, one, limit] = [0, 1, trips].map(|number| index(&mut rewriter.b, number));
-    if trips == 1 {
+    let [zero, one, limit] = [0, 1, iterations].map(|number| index(&mut rewriter.b, number));
+    if iterations == 1 {
         return body(rewriter, zero, initial);
     }
     let results = build_loop(

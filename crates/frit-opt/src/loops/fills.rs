@@ -1,5 +1,5 @@
-//! A stack starts as an undefined constant, so that nothing fills it, if every layer is written before any is read: by
-//! a loop, and by the updates that follow it. So does a fresh array of a grid.
+//! A scan output starts as an undefined constant, so that nothing fills it, if every layer is written before any is
+//! read: by a loop, and by the updates that follow it. So does a fresh array of a grid.
 
 use std::ops::Range;
 
@@ -12,25 +12,26 @@ use crate::prune::prune;
 use crate::survey::{Survey, Types};
 
 pub(crate) fn drop_fills(mut program: Program) -> Program {
-    let (survey, mut stacks) = (Survey::of(&program), FxHashSet::default());
+    let (survey, mut scan_outputs) = (Survey::of(&program), FxHashSet::default());
     let mut parts = FxHashMap::<Value, Part>::default();
     program.body.walk(&mut |op| {
         if let OpKind::Grid { fresh, .. } = &op.kind {
-            stacks.extend(fresh.iter().map(|&array| op.results[array]));
+            scan_outputs.extend(fresh.iter().map(|&array| op.results[array]));
         }
         let counted = Counted::of(&survey, op);
         for (k, &result) in op.results.iter().enumerate() {
             let part = match &counted {
-                Some(counted) => counted.written(k).map(|(_, dim, layers)| Part { stack: result, dim, layers }),
+                Some(counted) => counted.written(k).map(|(_, dim, layers)| Part { scan_output: result, dim, layers }),
                 None => op.operands.first().and_then(|array| parts.get(array)?.extended(&survey, op)),
             };
             let Some(part) = part else { continue };
-            stacks.extend((part.layers.len() == survey.types[result].shape[part.dim]).then_some(part.stack));
+            scan_outputs
+                .extend((part.layers.len() == survey.types[result].shape[part.dim]).then_some(part.scan_output));
             parts.insert(result, part);
         }
     });
-    if !stacks.is_empty() {
-        undefine(&mut program.body, &mut program.types, &stacks);
+    if !scan_outputs.is_empty() {
+        undefine(&mut program.body, &mut program.types, &scan_outputs);
         prune(&mut program);
     }
     program
@@ -38,7 +39,7 @@ pub(crate) fn drop_fills(mut program: Program) -> Program {
 
 /// The layers of a loop's result that have been written.
 struct Part {
-    stack: Value,
+    scan_output: Value,
     dim: usize,
     layers: Range<usize>,
 }
@@ -60,11 +61,12 @@ impl Part {
     }
 }
 
-/// Replaces the initial value of each carry whose result is one of `stacks`.
-fn undefine(region: &mut Region, types: &mut Types, stacks: &FxHashSet<Value>) {
+/// Replaces the initial value of each carry whose result is one of `scan_outputs`.
+fn undefine(region: &mut Region, types: &mut Types, scan_outputs: &FxHashSet<Value>) {
     for mut op in std::mem::take(&mut region.ops) {
-        op.regions.iter_mut().for_each(|inner| undefine(inner, types, stacks));
-        for (initial, &result) in op.operands.iter_mut().zip(&op.results).filter(|(_, result)| stacks.contains(result))
+        op.regions.iter_mut().for_each(|inner| undefine(inner, types, scan_outputs));
+        for (initial, &result) in
+            op.operands.iter_mut().zip(&op.results).filter(|(_, result)| scan_outputs.contains(result))
         {
             *initial = types.push(types[result].clone());
             let kind = OpKind::Constant(Literal::undefined(types[result].dtype));

@@ -57,8 +57,8 @@ fn candidates(survey: &Survey, op: &Op) -> Vec<Region> {
     readings.collect()
 }
 
-/// One trip of a loop, in the builder's current region.
-struct Trip {
+/// One iteration of a loop, in the builder's current region.
+struct Iteration {
     initial: Values,
     params: Values,
     next: Values,
@@ -71,14 +71,18 @@ fn rebuild(rewriter: &mut Rewriter, survey: &Survey, op: &Op, candidates: &[Regi
     let mut types = rewriter.b.types(&initial);
     let params = rewriter.b.enter(&types);
     let next = rewriter.inline(&op.regions[1], &params);
-    let trip =
-        Trip { initial, params, next, used_after: op.results.iter().map(|&value| survey.uses[value] > 0).collect() };
+    let iteration = Iteration {
+        initial,
+        params,
+        next,
+        used_after: op.results.iter().map(|&value| survey.uses[value] > 0).collect(),
+    };
     let proved = candidates.iter().zip(entries).find_map(|(tests, entry)| {
-        let masks = prove(rewriter, survey, &trip, tests, entry[0])?;
+        let masks = prove(rewriter, survey, &iteration, tests, entry[0])?;
         Some((tests, entry, masks))
     });
 
-    let Trip { mut initial, mut next, .. } = trip;
+    let Iteration { mut initial, mut next, .. } = iteration;
     let Some((tests, entry, masks)) = proved else {
         let body = rewriter.b.leave(next);
         let condition = rewriter.region(&op.regions[0]);
@@ -104,42 +108,48 @@ fn rebuild(rewriter: &mut Rewriter, survey: &Survey, op: &Op, candidates: &[Regi
 
 /// The values of the body that equal the first result of `tests`, if that keeps the promise of a mask. `entry` is its
 /// value before the loop.
-fn prove(rewriter: &mut Rewriter, survey: &Survey, trip: &Trip, tests: &Region, entry: Value) -> Option<Values> {
-    let mask = rewriter.inline(tests, &trip.params)[0];
+fn prove(
+    rewriter: &mut Rewriter,
+    survey: &Survey,
+    iteration: &Iteration,
+    tests: &Region,
+    entry: Value,
+) -> Option<Values> {
+    let mask = rewriter.inline(tests, &iteration.params)[0];
     if splat_bits(&rewriter.b, mask).is_some() {
         return None;
     }
     let axes = own_axes(&rewriter.b.shape(mask));
     let traced = trace(survey.types, tests, [(tests.results[0], axes.clone())]);
     let reads: Vec<Option<&Placement>> = tests.params.iter().map(|param| traced.get(param)).collect();
-    if keeps_idle(&rewriter.b, trip, &reads, &[mask]) {
+    if keeps_idle(&rewriter.b, iteration, &reads, &[mask]) {
         return Some(smallvec![mask]);
     }
 
     // By induction: a twin starts as the mask, stays false with it, and is otherwise computed as the mask is.
-    (0..trip.params.len()).filter(|&twin| trip.initial[twin] == entry).find_map(|twin| {
-        let masks: Values = smallvec![mask, trip.params[twin]];
-        let stays_false = Assumption::new(&rewriter.b, &masks, false).of(trip.next[twin], &axes).bits == Some(0);
-        if !stays_false || !keeps_idle(&rewriter.b, trip, &reads, &masks) {
+    (0..iteration.params.len()).filter(|&twin| iteration.initial[twin] == entry).find_map(|twin| {
+        let masks: Values = smallvec![mask, iteration.params[twin]];
+        let stays_false = Assumption::new(&rewriter.b, &masks, false).of(iteration.next[twin], &axes).bits == Some(0);
+        if !stays_false || !keeps_idle(&rewriter.b, iteration, &reads, &masks) {
             return None;
         }
         let mut active = Assumption::new(&rewriter.b, &masks, true);
         let read = |(&next, axes): (&Value, &Option<&Placement>)| axes.map_or(next, |axes| active.of(next, axes).value);
-        let next: Values = trip.next.iter().zip(&reads).map(read).collect();
-        let expected = active.of(trip.next[twin], &axes).value;
+        let next: Values = iteration.next.iter().zip(&reads).map(read).collect();
+        let expected = active.of(iteration.next[twin], &axes).value;
         (rewriter.inline(tests, &next)[0] == expected).then_some(masks)
     })
 }
 
 /// Whether an idle instance changes neither what its mask `reads` of each carry, nor its part of the loop's results.
-fn keeps_idle(b: &Builder, trip: &Trip, reads: &[Option<&Placement>], masks: &[Value]) -> bool {
+fn keeps_idle(b: &Builder, iteration: &Iteration, reads: &[Option<&Placement>], masks: &[Value]) -> bool {
     let mut idle = Assumption::new(b, masks, false);
-    (0..trip.params.len()).all(|carry| {
-        let param = trip.params[carry];
-        let mut keeps = |axes: &Placement| idle.of(trip.next[carry], axes).equals(idle.of(param, axes));
+    (0..iteration.params.len()).all(|carry| {
+        let param = iteration.params[carry];
+        let mut keeps = |axes: &Placement| idle.of(iteration.next[carry], axes).equals(idle.of(param, axes));
         match reads[carry] {
             Some(axes) => keeps(axes),
-            None => !trip.used_after[carry] || placements(&b.shape(masks[0]), &b.shape(param)).iter().any(keeps),
+            None => !iteration.used_after[carry] || placements(&b.shape(masks[0]), &b.shape(param)).iter().any(keeps),
         }
     })
 }

@@ -66,7 +66,7 @@ fn masks(survey: &Survey, op: &Op) -> Option<Vec<Value>> {
 }
 
 /// About how many scalar steps an op takes.
-fn work(survey: &Survey, op: &Op) -> usize {
+pub(super) fn work(survey: &Survey, op: &Op) -> usize {
     let operand = |k: usize| &survey.types[op.operands[k]];
     let results = op.results.first().map_or(0, |&result| survey.types[result].elements());
     let times = |steps: usize| results.saturating_mul(steps).min(usize::MAX / MAX_OPS);

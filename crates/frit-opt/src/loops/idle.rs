@@ -12,7 +12,7 @@ use crate::builder::Builder;
 use crate::fold::{Placement, splat_bits};
 use crate::survey::{Types, is_rearrangement, overwrites};
 
-/// How far a question is followed, which bounds the stack.
+/// How far a question is followed, which bounds the scan output.
 const MAX_DEPTH: usize = 256;
 
 /// The most ways in which a mask's axes are tried on one array.

@@ -2,28 +2,31 @@
 
 mod axes;
 mod batch;
+mod chunks;
+mod exits;
 mod fills;
 mod free;
 mod guards;
 mod idle;
+mod scan_outputs;
 mod sparse;
 mod speculate;
 mod split;
 mod steps;
 mod stream;
 mod sums;
-mod turn;
 
 use frit_ir::{OpKind, Value, Values};
 
 pub(crate) use batch::batch_steps;
+pub(crate) use exits::exit_early;
 pub(crate) use fills::drop_fills;
 pub(crate) use free::free;
 pub(crate) use guards::drop_guards;
+pub(crate) use scan_outputs::lay_out_scan_outputs;
 pub(crate) use sparse::add_in_place;
 pub(crate) use speculate::speculate;
 pub(crate) use split::split;
-pub(crate) use turn::turn_stacks;
 
 use crate::rewrite::Rewriter;
 

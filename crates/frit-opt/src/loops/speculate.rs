@@ -2,15 +2,24 @@
 //!
 //! A loop that calls the host only in branches first runs without them, and notes in a flag whether one was *missed*.
 //! That run has no effects. Only if the flag is set does the original loop run, from the start, so each effect happens
-//! once and in its turn. After a miss the carries mean nothing, so every loop that is not counted leaves at once.
+//! once and in its turn. After a miss the carries mean nothing, so every loop that is not counted leaves at once, and a
+//! long counted one is made to by [`super::exits`].
+//!
+//! If it takes little to *look ahead*, and tell from the carries whether an iteration will call the host, only such
+//! iterations run on the host the second time. Those between them are a loop without callbacks.
 
 use frit_ir::{Op, OpKind, Program, Region, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Direction, UnaryOp};
+use rustc_hash::FxHashSet;
 
 use super::build_loop;
 use crate::builder::Builder;
 use crate::rewrite::{Rewriter, rewrite};
 use crate::survey::{Survey, any_op, calls_host};
+
+/// The most ops of a look-ahead, which are compiled and run a second time. It admits a test of the counter, as a
+/// progress bar has, and one of the result of a short body.
+const MAX_LOOK_AHEAD: usize = 64;
 
 pub(crate) fn speculate(program: Program) -> Program {
     let is_wanted = |op: &Op| op.kind == OpKind::While && calls_host(op) && may_avoid_host(op);
@@ -27,7 +36,7 @@ pub(crate) fn speculate(program: Program) -> Program {
         let types = rewriter.b.types(&guessed);
         let keep = rewriter.b.region(&[], |_, _| guessed);
         rewriter.b.enter(&[]);
-        let results = rewriter.op(op);
+        let results = if may_look_ahead(&op.regions[1]) { resumed(rewriter, &survey, op) } else { rewriter.op(op) };
         let (rerun, index) = (rewriter.b.leave(results), rewriter.b.convert(missed, DType::I32));
         Some(rewriter.b.emit(OpKind::Case, &[index], vec![keep, rerun], &types))
     })
@@ -43,6 +52,47 @@ fn may_avoid_host(op: &Op) -> bool {
 
 fn is_quiet(region: &Region) -> bool {
     region.ops.iter().all(may_avoid_host)
+}
+
+/// Whether a body calls the host from no inner loop, and few ops decide whether it does.
+fn may_look_ahead(body: &Region) -> bool {
+    let (mut ops, mut needed, mut count) = (Vec::new(), FxHashSet::default(), 0);
+    body.walk(&mut |op| ops.push(op));
+    for op in ops.into_iter().rev() {
+        let is_needed = op.results.iter().any(|result| needed.contains(result));
+        if op.kind == OpKind::While && (is_needed || calls_host(op)) {
+            return false;
+        }
+        if is_needed {
+            op.walk(&mut |_| count += 1);
+            op.for_each_use(&mut |value| _ = needed.insert(value));
+        } else if op.kind == OpKind::Case && calls_host(op) {
+            needed.insert(op.operands[0]);
+        }
+    }
+    count <= MAX_LOOK_AHEAD
+}
+
+/// The loop as one that takes an iteration with its callbacks, and then as many as it can without.
+fn resumed(rewriter: &mut Rewriter, survey: &Survey, op: &Op) -> Values {
+    let (initial, body, lanes) = (rewriter.values(&op.operands), &op.regions[1], op.results.len());
+    let none = flag(&mut rewriter.b, false);
+    let goes_on = |rewriter: &mut Rewriter, carries: &[Value]| {
+        let test = rewriter.inline(&op.regions[0], carries)[0];
+        rewriter.b.any(test)
+    };
+    build_loop(rewriter, &initial, goes_on, |rewriter, carries| {
+        let next = rewriter.inline(body, carries);
+        build_loop(
+            rewriter,
+            &next,
+            |rewriter, carries| {
+                let tests = [goes_on(rewriter, carries), guess_region(rewriter, survey, body, carries, none)[lanes]];
+                rewriter.b.formula(tests, |[goes_on, is_due]| [goes_on & !is_due])[0]
+            },
+            |rewriter, carries| guess_region(rewriter, survey, body, carries, none)[..lanes].into(),
+        )
+    })
 }
 
 /// Copies a region without its callbacks. The flag follows the results.

@@ -1,4 +1,5 @@
-//! Counted loops, and the *stacks* that they go through: arrays of which each trip reads or writes one *layer*.
+//! Counted loops, and the *scan arrays* that they go through: arrays of which each iteration reads or writes one
+//! *layer*.
 
 use frit_ir::{Counter, Op, OpKind, Region, Value};
 use frit_types::{BinaryOp, DType};
@@ -16,7 +17,7 @@ pub(super) struct Counted<'p> {
     pub counter: Counter,
 }
 
-/// The layers of a stack that a loop visits: along `dim`, from `first` on, upwards or downwards.
+/// The layers of a scan array that a loop visits: along `dim`, from `first` on, upwards or downwards.
 #[derive(Clone, Copy)]
 pub(super) struct Layers {
     pub dim: usize,
@@ -26,15 +27,15 @@ pub(super) struct Layers {
 
 impl<'p> Counted<'p> {
     pub fn of(survey: &'p Survey<'p>, op: &'p Op) -> Option<Self> {
-        let counter = survey.counter(op).filter(|counter| (2..1 << 31).contains(&counter.trips))?;
+        let counter = survey.counter(op).filter(|counter| (2..1 << 31).contains(&counter.iterations))?;
         Some(Self { survey, op, body: &op.regions[1], counter })
     }
 
-    pub fn trips(&self) -> usize {
-        self.counter.trips as usize
+    pub fn iterations(&self) -> usize {
+        self.counter.iterations as usize
     }
 
-    /// The update that writes a layer of a carry in each trip, if nothing else in the loop looks at that carry.
+    /// The update that writes a layer of a carry in each iteration, if nothing else in the loop looks at that carry.
     pub fn output(&self, carry: usize) -> Option<(&'p Op, Layers)> {
         let update = self.sole_update(carry)?;
         Some((update, self.layers(update.results[0], update.operands[1], &update.operands[2..])?))
@@ -45,8 +46,8 @@ impl<'p> Counted<'p> {
     pub fn written(&self, carry: usize) -> Option<(&'p Op, usize, std::ops::Range<usize>)> {
         let update = self.sole_update(carry)?;
         let (layers, length) = self.runs(update.results[0], update.operands[1], &update.operands[2..])?;
-        let first = layers.first - if layers.downwards { length * (self.trips() - 1) } else { 0 };
-        Some((update, layers.dim, first..first + length * self.trips()))
+        let first = layers.first - if layers.downwards { length * (self.iterations() - 1) } else { 0 };
+        Some((update, layers.dim, first..first + length * self.iterations()))
     }
 
     fn sole_update(&self, carry: usize) -> Option<&'p Op> {
@@ -60,18 +61,18 @@ impl<'p> Counted<'p> {
         self.survey.uses[self.body.params[carry]] == 1 && self.survey.uses[self.op.regions[0].params[carry]] == 0
     }
 
-    /// The layers that a window of a stack is, if it moves by one in each trip and stays in bounds.
-    pub fn layers(&self, stack: Value, window: Value, starts: &[Value]) -> Option<Layers> {
-        self.runs(stack, window, starts).filter(|&(_, length)| length == 1).map(|(layers, _)| layers)
+    /// The layers that a window of a scan array is, if it moves by one in each iteration and stays in bounds.
+    pub fn layers(&self, scan_array: Value, window: Value, starts: &[Value]) -> Option<Layers> {
+        self.runs(scan_array, window, starts).filter(|&(_, length)| length == 1).map(|(layers, _)| layers)
     }
 
     /// The same for a window that moves by its own length, which it also gives.
-    fn runs(&self, stack: Value, window: Value, starts: &[Value]) -> Option<(Layers, usize)> {
-        let (whole, window) = (&self.survey.types[stack].shape, &self.survey.types[window].shape);
+    fn runs(&self, scan_array: Value, window: Value, starts: &[Value]) -> Option<(Layers, usize)> {
+        let (whole, window) = (&self.survey.types[scan_array].shape, &self.survey.types[window].shape);
         let mut partial = (0..whole.len()).filter(|&dim| window[dim] != whole[dim]);
         let (Some(dim), None) = (partial.next(), partial.next()) else { return None };
         let (first, step) = self.progression(starts[dim], MAX_DEPTH)?;
-        let visited = Range::between(first, first + step * (self.trips() as i128 - 1));
+        let visited = Range::between(first, first + step * (self.iterations() as i128 - 1));
         let bounds = [
             Range::between(0, (whole[dim] - window[dim]) as i128),
             Range::of_type(self.survey.types[starts[dim]].dtype),
@@ -80,7 +81,7 @@ impl<'p> Counted<'p> {
         fits.then_some((Layers { dim, first: first as usize, downwards: step < 0 }, window[dim]))
     }
 
-    /// An integer's value in the first trip, and what each trip adds to it.
+    /// An integer's value in the first iteration, and what each iteration adds to it.
     fn progression(&self, value: Value, depth: usize) -> Option<(i128, i128)> {
         if value == self.body.params[self.counter.carry] {
             return Some((self.counter.start, self.counter.step));
@@ -94,7 +95,7 @@ impl<'p> Counted<'p> {
         let exact = |k: usize| {
             let dtype = Some(self.survey.types[op.operands[k]].dtype).filter(|dtype| dtype.is_integer())?;
             let (first, step) = operand(k)?;
-            let visited = Range::between(first, first.checked_add(step.checked_mul(self.trips() as i128 - 1)?)?);
+            let visited = Range::between(first, first.checked_add(step.checked_mul(self.iterations() as i128 - 1)?)?);
             [DType::I32, dtype].iter().all(|&dtype| Range::of_type(dtype).contains(visited)).then_some((first, step))
         };
         let sign = match op.kind {

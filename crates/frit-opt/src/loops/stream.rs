@@ -1,7 +1,7 @@
-//! Values of a counted loop's body that can be computed for many trips at once, outside the loop.
+//! Values of a counted loop's body that can be computed for many iterations at once, outside the loop.
 //!
-//! A value is *fixed* if it is the same in every trip, and *streamed* if it depends on the trip only through layers of
-//! fixed stacks. Its *block* holds it for each trip of a *chunk*, along a new first dimension.
+//! A value is *fixed* if it is the same in every iteration, and *streamed* if it depends on the iteration only through
+//! layers of fixed scan arrays. Its *block* holds it for each iteration of a *chunk*, along a new first dimension.
 
 use frit_ir::{Op, OpKind, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims};
@@ -86,28 +86,28 @@ impl<'p> Streams<'p> {
     }
 }
 
-/// Whether [`Chunk::block`] can do an op for many trips.
+/// Whether [`Chunk::block`] can do an op for many iterations.
 pub(super) fn works_on_blocks(kind: &OpKind) -> bool {
     kind.is_elementwise() || is_rearrangement(kind) || matches!(kind, OpKind::Slice { .. })
 }
 
-/// Consecutive trips of a loop.
+/// Consecutive iterations of a loop.
 pub(super) struct Chunk<'s> {
     streams: &'s Streams<'s>,
     /// A scalar `i32`.
     pub first: Value,
-    pub trips: usize,
+    pub iterations: usize,
     /// The new value of each old one that has been taken out: its block, or the fixed value itself.
     pub built: FxHashMap<Value, Value>,
 }
 
 impl<'s> Chunk<'s> {
-    pub fn new(streams: &'s Streams<'s>, first: Value, trips: usize) -> Self {
-        Self { streams, first, trips, built: FxHashMap::default() }
+    pub fn new(streams: &'s Streams<'s>, first: Value, iterations: usize) -> Self {
+        Self { streams, first, iterations, built: FxHashMap::default() }
     }
 
     pub fn block_type(&self, ty: &ArrayType) -> ArrayType {
-        ArrayType::new(ty.dtype, &prefixed(self.trips, ty.shape.iter().copied()))
+        ArrayType::new(ty.dtype, &prefixed(self.iterations, ty.shape.iter().copied()))
     }
 
     pub fn fixed(&mut self, rewriter: &mut Rewriter, value: Value) -> Value {
@@ -137,8 +137,8 @@ impl<'s> Chunk<'s> {
         }
         let op = survey.definition(value).expect("a streamed value is no carry");
         let built = if let Some(layers) = self.streams.layers(op) {
-            let stack = self.fixed(rewriter, op.operands[0]);
-            self.read(&mut rewriter.b, stack, layers, &ty.shape)
+            let scan_array = self.fixed(rewriter, op.operands[0]);
+            self.read(&mut rewriter.b, scan_array, layers, &ty.shape)
         } else {
             let operands: Values = op.operands.iter().map(|&operand| self.block(rewriter, operand)).collect();
             let kind = match &op.kind {
@@ -154,33 +154,33 @@ impl<'s> Chunk<'s> {
         *self.built.entry(value).or_insert(built)
     }
 
-    fn read(&self, b: &mut Builder, stack: Value, layers: Layers, shape: &[usize]) -> Value {
-        let (starts, window) = self.window(b, stack, layers);
-        let part = b.dynamic_slice(stack, &starts, &window);
+    fn read(&self, b: &mut Builder, scan_array: Value, layers: Layers, shape: &[usize]) -> Value {
+        let (starts, window) = self.window(b, scan_array, layers);
+        let part = b.dynamic_slice(scan_array, &starts, &window);
         let part = if layers.downwards { b.reverse(part, &[layers.dim]) } else { part };
         let places: Placement =
             (0..window.len()).map(|dim| Some(if dim == layers.dim { 0 } else { dim + 1 })).collect();
         b.arrange(part, &places, shape)
     }
 
-    /// Puts a block of layers into a stack.
-    pub fn write(&self, b: &mut Builder, stack: Value, layers: Layers, block: Value) -> Value {
-        let (starts, window) = self.window(b, stack, layers);
+    /// Puts a block of layers into a scan array.
+    pub fn write(&self, b: &mut Builder, scan_array: Value, layers: Layers, block: Value) -> Value {
+        let (starts, window) = self.window(b, scan_array, layers);
         let others = (0..window.len()).map(|dim| (dim != layers.dim).then_some(dim));
         let part = b.arrange(block, &[Some(layers.dim)].into_iter().chain(others).collect::<Placement>(), &window);
         let part = if layers.downwards { b.reverse(part, &[layers.dim]) } else { part };
-        b.dynamic_update_slice(stack, part, &starts)
+        b.dynamic_update_slice(scan_array, part, &starts)
     }
 
-    fn window(&self, b: &mut Builder, stack: Value, layers: Layers) -> (Values, Dims) {
+    fn window(&self, b: &mut Builder, scan_array: Value, layers: Layers) -> (Values, Dims) {
         let (way, origin) = match layers.downwards {
-            true => (BinaryOp::Subtract, layers.first + 1 - self.trips),
+            true => (BinaryOp::Subtract, layers.first + 1 - self.iterations),
             false => (BinaryOp::Add, layers.first),
         };
         let [zero, origin] = [0, origin as u64].map(|bits| b.splat(ArrayType::scalar(DType::I64), bits));
-        let (mut window, first) = (b.shape(stack), b.convert(self.first, DType::I64));
+        let (mut window, first) = (b.shape(scan_array), b.convert(self.first, DType::I64));
         let mut starts = Values::from_elem(zero, window.len());
-        (starts[layers.dim], window[layers.dim]) = (b.binary(way, origin, first), self.trips);
+        (starts[layers.dim], window[layers.dim]) = (b.binary(way, origin, first), self.iterations);
         (starts, window)
     }
 }

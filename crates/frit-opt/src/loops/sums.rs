@@ -1,6 +1,6 @@
 //! Finds the reductions over a counted loop's *batch* that nothing in the loop waits for.
 //!
-//! A batch is an axis along which the carries evolve independently. A *term* is a reduction or a product that combines
+//! A batch is an axis along which the carries evolve independently. A *term* is a reduction or a matmul that combines
 //! it, and so would tie the instances together; its *shares* are what each instance adds to it.
 
 use frit_ir::{DotDims, Op, OpKind, Value};
@@ -17,8 +17,8 @@ use crate::survey::simple_combiner;
 /// A shorter axis is not worth running apart.
 const MIN_BATCH: usize = 8;
 
-/// An instance keeps its share of a product only up to this many elements, which it may have registers for.
-const SMALL_PRODUCT: usize = 64;
+/// An instance keeps its share of a matmul only up to this many elements, which it may have registers for.
+const SMALL_MATMUL: usize = 64;
 
 /// The most bytes in the shares of one term.
 const MAX_SHARES: usize = 32 << 20;
@@ -28,7 +28,7 @@ pub(super) struct Term<'p> {
     pub combine: BinaryOp,
     /// Which of the reduced or contracted dimensions is the batch.
     which: usize,
-    /// The type of the shares, with the batch first. `None` for a product whose shares are too large.
+    /// The type of the shares, with the batch first. `None` for a matmul whose shares are too large.
     pub shares: Option<ArrayType>,
 }
 
@@ -36,7 +36,7 @@ pub(super) struct Term<'p> {
 pub(super) enum Fate<'p> {
     /// It joins a carry, through views that are listed outermost first.
     Accumulated { views: Vec<(OpKind, ArrayType)> },
-    /// Something that is computed from it alone is written to a stack.
+    /// Something that is computed from it alone is written to a scan output.
     Stacked { update: &'p Op, layers: Layers },
 }
 
@@ -101,7 +101,7 @@ impl<'p> Term<'p> {
             },
             _ => return None,
         };
-        // In sixteen bits, a sum over the trips would lose too much before the sum over the batch.
+        // In sixteen bits, a sum over the iterations would lose too much before the sum over the batch.
         if combine == Add && ty.dtype.is_float() && ty.dtype.bits() < 32 {
             return None;
         }
@@ -117,9 +117,9 @@ impl<'p> Term<'p> {
             is_independent(streams, ty.shape[dim], roots)
         });
         let shares = ArrayType::new(ty.dtype, &prefixed(size(which), ty.shape.iter().copied()));
-        let is_product = matches!(op.kind, OpKind::Dot(_));
-        let is_small = shares.bytes() <= MAX_SHARES && (!is_product || ty.elements() <= SMALL_PRODUCT);
-        (!has_another && (is_small || is_product)).then(|| Self {
+        let is_matmul = matches!(op.kind, OpKind::Dot(_));
+        let is_small = shares.bytes() <= MAX_SHARES && (!is_matmul || ty.elements() <= SMALL_MATMUL);
+        (!has_another && (is_small || is_matmul)).then(|| Self {
             op,
             combine,
             which,
@@ -151,7 +151,7 @@ impl<'p> Term<'p> {
                 (0..2).for_each(|side| dims.batch[side].insert(0, dims.contracting[side].remove(self.which)));
                 b.op(OpKind::Dot(Box::new(dims)), operands, ty)
             }
-            _ => unreachable!("a term is a reduction or a product"),
+            _ => unreachable!("a term is a reduction or a matmul"),
         }
     }
 

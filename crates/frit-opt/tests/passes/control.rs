@@ -3,10 +3,10 @@ use frit_opt::PASSES;
 use crate::{check, check_values, count, outline, parse, run};
 
 /// A loop over `%i`, with one more carry `%v` that starts as `%x`.
-fn counted(trips: usize, next: &str) -> String {
+fn counted(iterations: usize, next: &str) -> String {
     format!(
         "(%x: f32[20], %y: f32[20]) {{
-           %n, %r = while(0, %x) (%i, %v) {{ yield lt(%i, {trips}) }} (%i, %v) {{ yield add(%i, 1), {next} }}
+           %n, %r = while(0, %x) (%i, %v) {{ yield lt(%i, {iterations}) }} (%i, %v) {{ yield add(%i, 1), {next} }}
            yield %r, %n
          }}"
     )

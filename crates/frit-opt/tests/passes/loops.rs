@@ -14,7 +14,7 @@ fn masks(program: &Program) -> Vec<bool> {
     found
 }
 
-/// A loop as `vmap` writes it, with a count of the trips. `%m` is `test`, and `%v` becomes `next`.
+/// A loop as `vmap` writes it, with a count of the iterations. `%m` is `test`, and `%v` becomes `next`.
 fn mapped(test: &str, next: &str, results: &str) -> String {
     format!(
         "(%x: i8[3], %y: f32[3,3]) {{
@@ -158,10 +158,10 @@ fn a_rare_callback_leaves_its_loop() {
 
 #[test]
 fn only_a_stack_that_is_wholly_overwritten_loses_its_fill() {
-    let is_undefined = |trips: usize, at: &str, layer: &str| {
+    let is_undefined = |iterations: usize, at: &str, layer: &str| {
         let program = check_values(&format!(
             "(%x: f32[1,2]) {{
-               %n, %r = while(0, 7: f32[12,2]) (%i, %s) {{ yield lt(%i, {trips}) }} (%i, %s) {{
+               %n, %r = while(0, 7: f32[12,2]) (%i, %s) {{ yield lt(%i, {iterations}) }} (%i, %s) {{
                  yield add(%i, 1), dynamic_update_slice(%s, {layer}, {at}, 0)
                }}
                yield %r

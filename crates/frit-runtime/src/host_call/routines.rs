@@ -70,7 +70,7 @@ impl Routines {
             Routine::Hessenberg => hessenberg(a, next(), next(), threads),
             Routine::Tridiagonal => tridiagonal(a, next(), next(), threads),
             Routine::Eigh => return eigh(a, next(), next()),
-            Routine::Svd { vectors, .. } => return svd(a, next(), vectors.then(|| [next(), next()])),
+            Routine::Svd { vectors, .. } => return svd(a, next(), vectors.then(|| [next(), next()]), threads),
             Routine::Eig { left, right } => return eig(a, next(), [left, right].map(|on| on.then(&mut next)), threads),
             Routine::Schur => return schur(a, next(), next(), threads),
             Routine::TridiagonalSolve { .. } | Routine::Fft { .. } => unreachable!("it is no problem on matrices"),

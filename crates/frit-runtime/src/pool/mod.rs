@@ -3,10 +3,12 @@
 mod blocks;
 mod constants;
 mod pauses;
+mod quarantine;
+mod ranges;
 mod sweeper;
 
 use std::mem;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use frit_types::{Error, Result};
@@ -15,6 +17,7 @@ pub use self::blocks::Statistics;
 use self::blocks::{Block, Blocks, class};
 use self::constants::AllConstants;
 pub(crate) use self::constants::Constants;
+use self::quarantine::{Lender, Quarantine};
 #[cfg(test)]
 pub(crate) use self::sweeper::Sweeper;
 use crate::{Device, DevicePtr, Interrupts, Watch};
@@ -27,6 +30,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[derive(Default)]
 struct State {
     blocks: Blocks,
+    quarantine: Quarantine,
     calls_begun: usize,
     calls_under_way: usize,
     /// The tick in which a call last looked whether the device is full.
@@ -43,6 +47,8 @@ impl State {
 
 struct Shared {
     device: Arc<dyn Device>,
+    /// All the device's memory, as it was when the pool was made.
+    device_bytes: usize,
     state: Mutex<State>,
     constants: AllConstants,
     interrupts: Interrupts,
@@ -55,8 +61,10 @@ pub struct Pool(Arc<Shared>);
 impl Pool {
     /// Takes no memory until a buffer is asked for.
     pub fn new(device: Arc<dyn Device>) -> Self {
-        let (state, constants, interrupts) = Default::default();
-        Self(Arc::new(Shared { device, state, constants, interrupts }))
+        let (constants, interrupts) = Default::default();
+        let state = Mutex::new(State { blocks: Blocks::new(&device), ..State::default() });
+        let device_bytes = device.memory().map_or(usize::MAX, |(_, total)| total);
+        Self(Arc::new(Shared { device, device_bytes, state, constants, interrupts }))
     }
 
     pub fn device(&self) -> &dyn Device {
@@ -88,23 +96,63 @@ impl Pool {
 
     /// A buffer with arbitrary contents.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let mut state = self.state();
-        let block = match class(bytes).map(|size| state.blocks.take(&self.0.device, size)) {
-            None | Some(Err(Error::OutOfMemory(_))) => return Err(self.out_of_memory(bytes, &state.blocks.statistics)),
+        let block = match class(bytes).map(|size| self.take(size)) {
+            None | Some(Err(Error::OutOfMemory(_))) => return Err(self.out_of_memory(bytes)),
             Some(other) => other?,
         };
+        Ok(self.lease(block.ptr, bytes, Some(block), None))
+    }
+
+    /// `size` is a class.
+    fn take(&self, size: usize) -> Result<Block> {
+        let mut state = self.state();
+        self.start_sweeper(&mut state);
+        if state.blocks.has_idle(size) || !state.quarantine.is_too_large(self.0.device_bytes) {
+            match state.blocks.take(&self.0.device, size) {
+                Err(Error::OutOfMemory(_)) if state.quarantine.arrays() > 0 => {}
+                outcome => return outcome,
+            }
+        }
+        drop(state);
+        self.end_quarantine();
+        self.state().blocks.take(&self.0.device, size)
+    }
+
+    fn start_sweeper(&self, state: &mut State) {
         if !mem::replace(&mut state.has_sweeper, true) {
             sweeper::start(self);
         }
-        let (ptr, pool) = (block.ptr, self.clone());
-        Ok(Buffer(Arc::new(Lease { ptr, bytes, block: Some(block), _lender: None, exposures: 0.into(), pool })))
+    }
+
+    /// Waits for all streams, and makes idle what was in quarantine before that. If the wait fails, it stays there.
+    fn end_quarantine(&self) {
+        let held = mem::take(&mut self.state().quarantine);
+        let Some(streams) = self.device().streams().filter(|_| held.arrays() > 0) else { return };
+        let is_safe = streams.wait_for_all().is_ok();
+        let mut state = self.state();
+        if is_safe {
+            held.blocks.into_iter().for_each(|block| state.blocks.put_back(block));
+            // A lender's own code runs when it is dropped.
+            drop(state);
+            drop(held.lenders);
+        } else {
+            state.quarantine.absorb(held);
+        }
     }
 
     /// A buffer in another library's memory, which lasts until `lender` is dropped. Work may then still be queued on
     /// it. Frit never writes it, and a kernel can take it only if it starts at a multiple of 16 bytes.
     pub fn borrow(&self, ptr: DevicePtr, bytes: usize, lender: Arc<dyn Send + Sync>) -> Buffer {
-        let pool = self.clone();
-        Buffer(Arc::new(Lease { ptr, bytes, block: None, _lender: Some(lender), exposures: 1.into(), pool }))
+        self.start_sweeper(&mut self.state());
+        if self.state().quarantine.is_too_large(self.0.device_bytes) {
+            self.end_quarantine();
+        }
+        self.lease(ptr, bytes, None, Some(lender))
+    }
+
+    fn lease(&self, ptr: DevicePtr, bytes: usize, block: Option<Block>, lender: Option<Lender>) -> Buffer {
+        let (exposures, pool) = (usize::from(lender.is_some()).into(), self.clone());
+        Buffer(Arc::new(Lease { ptr, bytes, block, lender, exposures, is_in_other_streams: false.into(), pool }))
     }
 
     /// A buffer that holds a copy of `data`.
@@ -118,6 +166,7 @@ impl Pool {
 
     /// Gives back to the device every chunk that no buffer uses.
     pub fn trim(&self) {
+        self.end_quarantine();
         self.state().blocks.trim();
     }
 
@@ -129,13 +178,13 @@ impl Pool {
         lock(&self.0.state)
     }
 
-    fn out_of_memory(&self, bytes: usize, statistics: &Statistics) -> Error {
+    fn out_of_memory(&self, bytes: usize) -> Error {
         let free = self.device().memory().map(|(free, total)| format!("{free} of {total} are free, and "));
         Error::OutOfMemory(format!(
             "out of memory on {}: {bytes} bytes were asked for; {}{} are in live arrays",
             self.device().kind(),
             free.unwrap_or_default(),
-            statistics.bytes_in_use,
+            self.statistics().bytes_in_use,
         ))
     }
 }
@@ -153,16 +202,23 @@ struct Lease {
     bytes: usize,
     /// Memory of the pool's own, until the lease is dropped.
     block: Option<Block>,
-    _lender: Option<Arc<dyn Send + Sync>>,
+    lender: Option<Lender>,
     /// How many other libraries hold the address.
     exposures: AtomicUsize,
+    /// One that has let go of it may have left work on it in a stream.
+    is_in_other_streams: AtomicBool,
     pool: Pool,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(block) = self.block.take() {
-            self.pool.state().blocks.put_back(block);
+        let state = &mut *self.pool.state();
+        self.block.iter().for_each(|block| state.blocks.end_use(block));
+        if *self.is_in_other_streams.get_mut() {
+            let (blocks, lenders) = (Vec::from_iter(self.block.take()), Vec::from_iter(self.lender.take()));
+            state.quarantine.absorb(Quarantine { blocks, lenders, bytes: self.bytes });
+        } else if let Some(block) = self.block.take() {
+            state.blocks.put_back(block);
         }
     }
 }
@@ -184,9 +240,9 @@ impl Buffer {
         Arc::strong_count(&self.0) > 1 || self.is_exposed()
     }
 
-    /// Whether another library holds it, and so might change it.
+    /// Whether another library, or work that one has queued, might read or change it.
     pub fn is_exposed(&self) -> bool {
-        self.0.exposures.load(SeqCst) > 0
+        self.0.exposures.load(SeqCst) > 0 || self.0.is_in_other_streams.load(SeqCst)
     }
 
     pub fn expose(&self) -> Exposure {
@@ -226,6 +282,14 @@ impl Buffer {
 
 /// Another library's hold on a buffer.
 pub struct Exposure(Buffer);
+
+impl Exposure {
+    /// Ends the hold of a library that may have queued work on the buffer. It neither waits nor calls the device.
+    pub fn end_after_queued_work(self) {
+        let Buffer(lease) = &self.0;
+        lease.is_in_other_streams.fetch_or(lease.pool.device().streams().is_some(), SeqCst);
+    }
+}
 
 impl Drop for Exposure {
     fn drop(&mut self) {

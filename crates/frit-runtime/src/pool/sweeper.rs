@@ -45,7 +45,7 @@ impl Sweeper {
         state.blocks.tick += 1;
         let is_quiet = self.is_unchanged(&state);
         self.activity = state.activity();
-        if is_quiet && self.swept == Some(state.blocks.in_use) {
+        if is_quiet && self.swept == Some(state.blocks.in_use) && state.quarantine.arrays() == 0 {
             return;
         }
         drop(state);
@@ -65,6 +65,7 @@ impl Sweeper {
     }
 
     fn sweep(&mut self, pool: &Pool) {
+        pool.end_quarantine();
         let Some((in_use, held)) = self.trim(pool) else { return };
         if held > CONSTANT_BYTES {
             pool.0.constants.evict_if_count_is(in_use);

@@ -1,6 +1,6 @@
-//! A convolution is the product of its input's sliding windows with its kernel.
+//! A convolution is the matmul of its input's sliding windows with its kernel.
 //!
-//! Groups are the product's batch: they are split from the input's features or batch, and from the kernel's outputs.
+//! Groups are the matmul's batch: they are split from the input's features or batch, and from the kernel's outputs.
 
 use frit_ir::{DotDims, OpKind, Slide, Value};
 use frit_types::{ArrayType, Dims, Result};
@@ -68,19 +68,20 @@ impl Translation<'_> {
             batch: [smallvec![grouped.at], smallvec![outputs.at]],
             contracting: contracting.into(),
             precision: self.precision(precisions)?,
+            repeatable: false,
         };
 
-        // The product has the groups, the input's other dimensions in their order, and each group's outputs.
+        // The matmul has the groups, the input's other dimensions in their order, and each group's outputs.
         let mut free: Vec<_> = input_space.into_iter().zip(result_space).chain([(batch, result_batch)]).collect();
         free.sort_unstable_by_key(|(from, _)| from.at);
         let middle = free.iter().map(|(_, to)| to.size);
         let shape: Dims = [groups].into_iter().chain(middle).chain([outputs.size / groups]).collect();
-        let product = self.emit(OpKind::Dot(Box::new(dims)), &[windows, kernel], ArrayType::new(result.dtype, &shape));
+        let matmul = self.emit(OpKind::Dot(Box::new(dims)), &[windows, kernel], ArrayType::new(result.dtype, &shape));
 
         let mut permutation: Dims = (0..shape.len()).collect();
         permutation.sort_by_key(|&dim| free.get(dim.wrapping_sub(1)).map_or(result_features.at, |(_, to)| to.at));
         let shape: Dims = permutation.iter().map(|&dim| shape[dim]).collect();
-        self.operands = smallvec![self.view(OpKind::Transpose { permutation }, &[product], &shape)];
+        self.operands = smallvec![self.view(OpKind::Transpose { permutation }, &[matmul], &shape)];
         Ok(OpKind::Reshape)
     }
 

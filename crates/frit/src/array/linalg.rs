@@ -4,7 +4,7 @@ use frit_types::{BinaryOp, DType, Dims, Direction};
 
 use super::elementwise::common_shape;
 use crate::error::{self, Result};
-use crate::trace::{Form, Prim, Product, Value, require};
+use crate::trace::{Contraction, Form, Prim, Value, require};
 use crate::{Array, Float, Number};
 
 /// The batch dimensions, and those of a matrix or else a vector.
@@ -34,11 +34,11 @@ fn matmul(a: Result<Value>, b: Result<Value>, dtype: DType, is_fast: bool) -> Re
     let (b, right) = label(&b, &[inner, column][..b_own.len()]);
     let result =
         (0..=column).filter(|label| *label != inner && (left.contains(label) || right.contains(label))).collect();
-    Ok(a.dot(&b, Product { operands: [left, right], result, is_fast }, dtype))
+    Ok(a.dot(&b, Contraction { operands: [left, right], result, is_fast }, dtype))
 }
 
 impl<T: Number> Array<T> {
-    /// The matrix product, as NumPy's `matmul`: either side may be a vector. No factor is rounded.
+    /// The matmul, as NumPy's `matmul`: either side may be a vector. No factor is rounded.
     #[track_caller]
     pub fn matmul(&self, other: impl Into<Self>) -> Self {
         let other = other.into();
@@ -56,7 +56,7 @@ impl<T: Number> Array<T> {
 }
 
 impl<T: Float> Array<T> {
-    /// The matrix product as tensor cores make it: `f32` factors may be rounded to TF32, and the result is `f32`.
+    /// The matmul as tensor cores make it: `f32` factors may be rounded to TF32, and the result is `f32`.
     #[track_caller]
     pub fn matmul_fast(&self, other: impl Into<Self>) -> Array<f32> {
         let other = other.into();

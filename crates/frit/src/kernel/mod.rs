@@ -10,7 +10,7 @@ use frit_types::{ArrayType, DType, Direction};
 pub use self::reference::{Elements, Ref};
 use crate::error::{self, Error, Result};
 use crate::program::Programs;
-use crate::trace::{self, Prim, Trips, Value, require, types};
+use crate::trace::{self, Iterations, Prim, Value, require, types};
 use crate::tree::{self, for_tuples};
 use crate::{Array, CompiledKernel, Element, Tree};
 
@@ -102,8 +102,8 @@ fn for_indices(program: Value, count: usize, visit: impl FnOnce(Value)) {
     if count <= MOST_PROGRAMS {
         return visit(program);
     }
-    let trips = Trips { length: count.div_ceil(MOST_PROGRAMS), reverse: false, carries: 1 };
-    trace::scan(trips, vec![program], |carries| {
+    let iterations = Iterations { length: count.div_ceil(MOST_PROGRAMS), reverse: false, carries: 1 };
+    trace::scan(iterations, vec![program], |carries| {
         let (index, next) = (&carries[0], &carries[0] + MOST_PROGRAMS as f64);
         let is_inside = index.compare(Direction::Lt, Value::from_bits(&index.ty, count as u64));
         let inside = trace::body(&[], |_| {

@@ -11,11 +11,11 @@ use frit_runtime::{Buffer, Pool, no_callbacks};
 use frit_types::ArrayType;
 use rustc_hash::FxHashMap;
 
+use crate::Explanation;
 use crate::element::from_bytes;
 use crate::error::{Error, Result, Site};
 use crate::trace::{self, Body, Home, Value, types};
 use crate::tree::{self, Signature, Tree};
-use crate::{Explanation, devices, wheels};
 
 /// The most programs of untraced calls that stay loaded.
 const RECENT: usize = 1024;
@@ -29,7 +29,7 @@ struct Process {
 fn process(site: Site) -> Result<&'static Process> {
     static PROCESS: LazyLock<frit_types::Result<Process>> = LazyLock::new(|| {
         let settings = Settings::from_env()?;
-        Ok(Process { pool: devices::open(&settings, &wheels::active())?, settings })
+        Ok(Process { pool: frit_devices::open(&settings, &frit_devices::wheels::active())?, settings })
     });
     PROCESS.as_ref().map_err(|error| Error::new(site, error))
 }

@@ -4,7 +4,7 @@ use frit_types::{ArrayType, Dims, UnaryOp};
 
 use super::reach::Reach;
 use super::{Env, receivers, refuse};
-use crate::trace::{self, Body, Home, Node, Prim, Product, Value, Windows, stacked};
+use crate::trace::{self, Body, Contraction, Home, Node, Prim, Value, Windows, stacked};
 
 /// The body's results for each of the `size` members of the arguments.
 pub fn batch(body: &Body, arguments: Vec<Value>, size: usize) -> Vec<Value> {
@@ -61,14 +61,15 @@ impl Batcher {
         let operands = self.like(&node.operands, receivers(node));
         match (&node.prim, &node.bodies[..]) {
             // A stack's layers stay first inside the scan, and the batch comes first outside it.
-            (&Prim::Scan(trips), [step]) => {
+            (&Prim::Scan(iterations), [step]) => {
                 let swap = |this: &Self, mut new: Vec<Value>, old: &[Value]| {
-                    let stacks = new.iter_mut().zip(old).skip(trips.carries).filter(|(_, old)| this.batched.has(old));
+                    let stacks =
+                        new.iter_mut().zip(old).skip(iterations.carries).filter(|(_, old)| this.batched.has(old));
                     stacks.for_each(|(new, _)| *new = new.rotate(0, 1, 2));
                     new
                 };
                 let operands = swap(self, operands, &step.params);
-                let results = trace::scan(trips, operands, |new| self.call(step, new, &node.results));
+                let results = trace::scan(iterations, operands, |new| self.call(step, new, &node.results));
                 swap(self, results, &node.results)
             }
             // The loop goes on while any member does, and the others keep their carries.
@@ -126,10 +127,10 @@ impl Batcher {
         let batched = |windows: &Windows| Windows { batch: windows.batch + 1, ..windows.clone() };
         let prim = match &node.prim {
             // An operand that all members share is not copied for each, in a product or a lookup.
-            Prim::Dot(Product { operands, result, is_fast }) => {
+            Prim::Dot(Contraction { operands, result, is_fast }) => {
                 let labels = |dims, is_batched| if is_batched { after_zero(&shifted(dims)) } else { shifted(dims) };
                 let (operands, result) = ([0, 1].map(|k| labels(&operands[k], is_batched(k))), labels(result, true));
-                return x[0].dot(&x[1], Product { operands, result, is_fast: *is_fast }, ty.dtype);
+                return x[0].dot(&x[1], Contraction { operands, result, is_fast: *is_fast }, ty.dtype);
             }
             Prim::Gather(windows) if !is_batched(0) => {
                 let gathered = x[0].gather(&x[1].rotate(0, 1, 1 + windows.batch), windows);

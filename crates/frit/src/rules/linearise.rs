@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::reach::Reach;
 use super::{Env, receivers, refuse};
-use crate::trace::{self, Body, Form, Id, Node, Prim, Trips, Value};
+use crate::trace::{self, Body, Form, Id, Iterations, Node, Prim, Value};
 
 /// The body's results, and their tangents. Those of integers and booleans are zeros.
 pub fn linearise(body: &Body, primals: Vec<Value>, tangents: Vec<Value>) -> (Vec<Value>, Vec<Value>) {
@@ -60,7 +60,7 @@ impl Lineariser {
     /// The same loop or branch, in which each active operand, parameter and result is followed by its tangent.
     fn control(&mut self, node: &Node) {
         let mut prim = node.prim.clone();
-        if let Prim::Scan(Trips { carries, .. }) = &mut prim {
+        if let Prim::Scan(Iterations { carries, .. }) = &mut prim {
             *carries = self.widened(&node.results[..*carries]).len();
         }
         let operands = self.pack(&node.operands, receivers(node));
@@ -174,6 +174,7 @@ fn unary(op: UnaryOp, x: &Value, dx: &Value, y: &Value) -> Option<Value> {
         Tan => dx * (y * y + 1.0),
         Tanh => dx * ((y + 1.0) * -(y - 1.0)),
         Erf => dx * ((-(x * x)).unary(Exp) * FRAC_2_SQRT_PI),
+        Erfc | Logistic | Lgamma | Digamma => unreachable!("no method of an array records `{op}`"),
         Sign | Floor | Ceil | RoundEven | RoundAway | IsFinite | Not | Popcount | CountLeadingZeros => return None,
     })
 }

@@ -4,7 +4,7 @@ use rustc_hash::FxHashSet;
 
 use crate::trace::{Body, Id, Node, Prim, Value};
 
-/// The values, at any depth, that are reached. A loop's carry is reached on every trip or on none.
+/// The values, at any depth, that are reached. A loop's carry is reached on every iteration or on none.
 pub struct Reach {
     reached: FxHashSet<Id>,
     /// A derivative reaches only floats, and does not pass a `StopGradient`.
@@ -49,21 +49,21 @@ impl Reach {
         self.mark(self.pick(to, from, true));
     }
 
-    /// Repeats a trip of a loop until it reaches no further carry.
-    fn settle(&mut self, carries: &[Value], mut trip: impl FnMut(&mut Self)) {
+    /// Repeats an iteration of a loop until it reaches no further carry.
+    fn settle(&mut self, carries: &[Value], mut iteration: impl FnMut(&mut Self)) {
         let count = |this: &Self| carries.iter().filter(|carry| this.has(carry)).count();
         let mut before = None;
         while before.replace(count(self)) != Some(count(self)) {
-            trip(self);
+            iteration(self);
         }
     }
 
     fn spread(&mut self, body: &Body) {
         for Node { prim, operands, bodies, results, .. } in &body.nodes {
             match (prim, &bodies[..]) {
-                (Prim::Scan(trips), [step]) => {
+                (Prim::Scan(iterations), [step]) => {
                     self.follow(operands, &step.params);
-                    let carries = &step.params[..trips.carries];
+                    let carries = &step.params[..iterations.carries];
                     self.settle(carries, |this| {
                         this.spread(step);
                         this.follow(&step.results, carries);

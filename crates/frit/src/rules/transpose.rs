@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::reach::Reach;
 use super::{Env, linearise, receivers, refuse};
-use crate::trace::{self, Body, Form, Id, Node, Prim, Product, Trips, Value, Windows, Write, types};
+use crate::trace::{self, Body, Contraction, Form, Id, Iterations, Node, Prim, Value, Windows, Write, types};
 
 /// A function's results at one point, and the means to send cotangents back through it.
 pub struct Pullback {
@@ -65,7 +65,7 @@ impl Sums {
 struct Sweeps {
     linear: Reach,
     known: Env,
-    /// For each known parameter that is a scan's carry, the stack of what it was in each trip.
+    /// For each known parameter that is a scan's carry, the stack of what it was in each iteration.
     carries: FxHashMap<Id, Value>,
 }
 
@@ -85,7 +85,7 @@ impl Sweeps {
         trace::set_site(node.site);
         let results = self.linear.pick(&node.results, &node.results, false);
         let (mut prim, mut result_types, mut saved) = (node.prim.clone(), types(results.iter().copied()), Vec::new());
-        if let Prim::Scan(Trips { length, carries, .. }) = &mut prim {
+        if let Prim::Scan(Iterations { length, carries, .. }) = &mut prim {
             saved = self.linear.pick(receivers(node), &node.results[..*carries], false);
             *carries = saved.len();
             result_types.extend(saved.iter().map(|carry| trace::stacked(&carry.ty, *length)));
@@ -118,7 +118,7 @@ impl Sweeps {
             trace::set_site(node.site);
             let given = Given { positions, cotangents };
             match node.prim {
-                Prim::Scan(trips) => self.scan(node, trips, given, sums),
+                Prim::Scan(iterations) => self.scan(node, iterations, given, sums),
                 Prim::Cond => self.cond(node, given, sums),
                 Prim::Checkpoint => self.checkpoint(&node.bodies[0], given, sums),
                 Prim::While => {
@@ -144,7 +144,13 @@ impl Sweeps {
     }
 
     /// A scan in the other direction. It carries the cotangents of the linear carries and of what is captured.
-    fn scan(&mut self, node: &Node, Trips { length, reverse, carries }: Trips, given: Given, sums: &mut Sums) {
+    fn scan(
+        &mut self,
+        node: &Node,
+        Iterations { length, reverse, carries }: Iterations,
+        given: Given,
+        sums: &mut Sums,
+    ) {
         let (step, captured) = (&node.bodies[0], self.captured(node));
         let [linear, known] = [true, false].map(|linear| self.linear.pick(&step.params, &step.params, linear));
         let passed = self.linear.pick(&step.results[..carries], &step.params, true);
@@ -163,15 +169,16 @@ impl Sweeps {
         operands.extend(known.iter().zip(self.linear.pick(&node.operands, &step.params, false)).map(stack));
 
         let (linear_carries, linear_layers) = linear.split_at(passed.len());
-        let results = trace::scan(Trips { length, reverse: !reverse, carries: carried }, operands, |mut params| {
-            self.known.set(known.iter().copied(), params.split_off(carried + layers.len()));
-            self.forward(step);
-            let mut inner = Sums::default();
-            let layers = layers.iter().map(|&position| &step.results[position]);
-            inner.add_all([passed, captured.clone()].concat().into_iter().chain(layers), params);
-            self.backward(step, &mut inner);
-            inner.take_all([linear_carries, &captured, linear_layers].concat())
-        });
+        let results =
+            trace::scan(Iterations { length, reverse: !reverse, carries: carried }, operands, |mut params| {
+                self.known.set(known.iter().copied(), params.split_off(carried + layers.len()));
+                self.forward(step);
+                let mut inner = Sums::default();
+                let layers = layers.iter().map(|&position| &step.results[position]);
+                inner.add_all([passed, captured.clone()].concat().into_iter().chain(layers), params);
+                self.backward(step, &mut inner);
+                inner.take_all([linear_carries, &captured, linear_layers].concat())
+            });
         let operands = self.linear.pick(&node.operands, &step.params, true);
         let (initial, stacks) = operands.split_at(linear_carries.len());
         sums.add_all([initial, &captured, stacks].concat(), results);
@@ -247,9 +254,13 @@ fn rule(prim: &Prim, x: &[Value], k: usize, ct: &Value) -> Value {
         Prim::Scatter(_, Write::Add) if k == 0 => ct.clone(),
         Prim::Scatter(windows, _) if k == 0 => ct.scatter(&x[1], &Value::zeros(&x[2].ty), windows, Write::Set),
         Prim::Scatter(windows, write) => updates(ct, &x[1], windows, *write),
-        Prim::Dot(Product { operands, result, is_fast }) => {
+        Prim::Dot(Contraction { operands, result, is_fast }) => {
             let (factors, result) = ([result.clone(), operands[1 - k].clone()], operands[k].clone());
-            ct.dot(&x[1 - k].convert(ct.ty.dtype), Product { operands: factors, result, is_fast: *is_fast }, ty.dtype)
+            ct.dot(
+                &x[1 - k].convert(ct.ty.dtype),
+                Contraction { operands: factors, result, is_fast: *is_fast },
+                ty.dtype,
+            )
         }
         Prim::Solve(Form::General) => x[0].t().solve(Form::General, ct),
         Prim::Solve(Form::Lower) => x[0].t().solve(Form::Upper, ct),

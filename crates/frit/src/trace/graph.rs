@@ -58,7 +58,7 @@ pub enum Prim {
         dim: usize,
         reverse: bool,
     },
-    Dot(Product),
+    Dot(Contraction),
     /// The lower factor of symmetric matrices.
     Cholesky,
     /// From `a[.., n, n]` and `b[.., n, k]` to the `x` with `a x = b`.
@@ -69,9 +69,9 @@ pub enum Prim {
         in_loops: bool,
     },
 
-    /// Operands: the carries, then stacks with a layer for each trip. The body goes from the carries and a layer of
-    /// each stack to the carries and a layer of each further result.
-    Scan(Trips),
+    /// Operands: the carries, then stacks with a layer for each iteration. The body goes from the carries and a layer
+    /// of each stack to the carries and a layer of each further result.
+    Scan(Iterations),
     /// Operands: the carries. Bodies, which both take them: the test, the step.
     While,
     /// Operand: a scalar `bool`. Bodies, without parameters: for false, for true.
@@ -92,7 +92,7 @@ pub enum Prim {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Trips {
+pub struct Iterations {
     pub length: usize,
     pub reverse: bool,
     /// How many of the operands are carries.
@@ -119,7 +119,7 @@ pub enum Write {
 
 /// A sum of products, as in `einsum`. Each label is in at least two of the lists, and at most once in each.
 #[derive(Clone, Debug)]
-pub struct Product {
+pub struct Contraction {
     pub operands: [Dims; 2],
     pub result: Dims,
     /// Whether `f32` factors may be rounded to TF32.

@@ -17,7 +17,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use frit_types::ArrayType;
 
-pub use self::graph::{Access, Body, Form, Home, Id, Node, Prim, Product, Trips, Value, Windows, Write, types};
+pub use self::graph::{
+    Access, Body, Contraction, Form, Home, Id, Iterations, Node, Prim, Value, Windows, Write, types,
+};
 pub use self::ops::{barrier, bind_scan, concatenate, layer, scan, stacked};
 use crate::error::{Error, Result, Site};
 use crate::tree::{self, Leaf, Tree};

@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use frit_ir::Literal;
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction, UnaryOp};
 
-use super::{Body, Form, Prim, Product, Trips, Value, Windows, Write, bind, types};
+use super::{Body, Contraction, Form, Iterations, Prim, Value, Windows, Write, bind, types};
 
 /// A value, or a number that stands for an array like the other operand.
 pub trait Operand {
@@ -36,7 +36,7 @@ impl Value {
     }
 
     pub fn full(ty: &ArrayType, number: f64) -> Self {
-        Self::bind(Prim::Constant(Literal::from_floats(ty.dtype, [number])), &[], ty.clone())
+        Self::bind(Prim::Constant(crate::element::literal(ty.dtype, number)), &[], ty.clone())
     }
 
     pub fn zeros(ty: &ArrayType) -> Self {
@@ -186,7 +186,7 @@ impl Value {
         self.reduce(BinaryOp::Or, 0..self.rank())
     }
 
-    pub fn dot(&self, other: &Self, product: Product, dtype: DType) -> Self {
+    pub fn dot(&self, other: &Self, product: Contraction, dtype: DType) -> Self {
         let sizes = || product.operands.iter().flatten().zip(self.shape().iter().chain(other.shape()));
         let size = |label| *sizes().find(|pair| pair.0 == label).expect("an operand has the label").1;
         let ty = ArrayType { dtype, shape: product.result.iter().map(size).collect() };
@@ -197,7 +197,8 @@ impl Value {
     pub fn matmul(&self, other: &Self) -> Self {
         let batch = self.rank() - 2;
         let labels = |last: [usize; 2]| (0..batch).chain(last.map(|label| batch + label)).collect();
-        let product = Product { operands: [labels([0, 1]), labels([1, 2])], result: labels([0, 2]), is_fast: false };
+        let product =
+            Contraction { operands: [labels([0, 1]), labels([1, 2])], result: labels([0, 2]), is_fast: false };
         self.dot(other, product, self.ty.dtype)
     }
 
@@ -237,16 +238,16 @@ pub fn layer(stack: &ArrayType) -> ArrayType {
 }
 
 /// Records a step, and binds the scan of it.
-pub fn scan(trips: Trips, operands: Vec<Value>, step: impl FnOnce(Vec<Value>) -> Vec<Value>) -> Vec<Value> {
-    let (carries, stacks) = operands.split_at(trips.carries);
+pub fn scan(iterations: Iterations, operands: Vec<Value>, step: impl FnOnce(Vec<Value>) -> Vec<Value>) -> Vec<Value> {
+    let (carries, stacks) = operands.split_at(iterations.carries);
     let params = [types(carries), stacks.iter().map(|stack| layer(&stack.ty)).collect()].concat();
-    bind_scan(trips, operands, super::body(&params, step))
+    bind_scan(iterations, operands, super::body(&params, step))
 }
 
-pub fn bind_scan(trips: Trips, operands: Vec<Value>, step: Body) -> Vec<Value> {
-    let (carried, layers) = step.results.split_at(trips.carries);
-    let results = [types(carried), layers.iter().map(|layer| stacked(&layer.ty, trips.length)).collect()].concat();
-    bind(Prim::Scan(trips), operands, vec![step], results)
+pub fn bind_scan(iterations: Iterations, operands: Vec<Value>, step: Body) -> Vec<Value> {
+    let (carried, layers) = step.results.split_at(iterations.carries);
+    let results = [types(carried), layers.iter().map(|layer| stacked(&layer.ty, iterations.length)).collect()].concat();
+    bind(Prim::Scan(iterations), operands, vec![step], results)
 }
 
 macro_rules! operators {

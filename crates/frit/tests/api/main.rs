@@ -1,6 +1,7 @@
 //! The public API, on the device that `FRIT_DEVICE` names.
 
 mod arrays;
+mod float_modes;
 mod functions;
 mod kernels;
 mod mistakes;

@@ -1,15 +1,19 @@
-//! Runs the programs in `tests/filetests`, whose directives [`case`] describes. Each case is four tests:
+//! Runs the programs in `tests/filetests`, whose directives [`case`] describes. Each case is five tests:
 //!
 //! - `interpreter` gives the expected outputs, or else the reference for the devices. The program also round-trips as
 //!   text, and keeps its meaning through the optimiser.
 //! - `cpu` and `sim` (or `gpu`, with `FRIT_DEVICE=gpu`) run the program under each of [`PLANS`].
+//! - `warps` runs it on simulated GPUs whose warps have 16 and 64 lanes, under [`WARP_PLANS`].
 //! - `plan` checks the shape of the default plan for `sm_90`, and has `ptxas` assemble the kernels for `FRIT_TARGET`.
+//!
+//! Each file is one more test, `snapshot`, which compares its [`plans`] with those in `tests/plans`.
 //!
 //! `cargo test -p frit --test filetests -- loops::nested` picks tests by name, and `FRIT_DUMP` keeps their stages. To
 //! run a copy of the binary elsewhere, name the folder of files in `_FRIT_FILETESTS`.
 
 mod case;
 mod data;
+mod plans;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -27,10 +31,22 @@ use libtest_mimic::{Arguments, Failed, Trial};
 
 use crate::case::Case;
 
-/// Whether ops are left unfused, and the group size that is forced.
-const PLANS: [(bool, Option<u32>); 6] =
-    [(false, None), (true, None), (false, Some(1)), (false, Some(8)), (false, Some(32)), (false, Some(128))];
+/// The compiler options of each plan.
+const PLANS: [Plan; 8] = [
+    &[],
+    &[("frit__unfused", "1")],
+    &[("frit__group", "1")],
+    &[("frit__group", "8")],
+    &[("frit__group", "32")],
+    &[("frit__group", "128")],
+    &[("frit__budgets", "shared=0,local=0,params=4,index=0,values=300")],
+    &[("frit__group", "256"), ("frit__budgets", "shared=64,registers=16,threads=64,processors=4")],
+];
 
+/// A group of 128 threads is several warps of either width, and one of 32 is only a part of the wider.
+const WARP_PLANS: [Plan; 3] = [&[], &[("frit__group", "32")], &[("frit__group", "128")]];
+
+type Plan = &'static [(&'static str, &'static str)];
 type Verdict<T = ()> = Result<T, String>;
 type Check = fn(&Case, &Devices) -> Verdict;
 
@@ -39,6 +55,7 @@ struct Devices {
     cpu: Pool,
     /// A real or a simulated one.
     gpu: Pool,
+    odd_warps: [Pool; 2],
     /// Simulated GPUs that are only compiled for.
     sm_90: Pool,
     target: Pool,
@@ -50,18 +67,29 @@ fn main() -> Result<std::process::ExitCode, Box<dyn std::error::Error>> {
     let arguments = Arguments::from_args();
     let devices = Arc::new(Devices::open()?);
     let gpu = if devices.settings.device == DeviceChoice::Gpu { "gpu" } else { "sim" };
-    let checks: [(_, Check); 4] = [
+    let checks: [(_, Check); 5] = [
         ("interpreter", check_interpreter),
-        ("cpu", |case, devices| check_device(case, &devices.cpu, &devices.settings)),
-        (gpu, |case, devices| check_device(case, &devices.gpu, &devices.settings)),
+        ("cpu", |case, devices| check_device(case, &devices.cpu, &devices.settings, &PLANS)),
+        (gpu, |case, devices| check_device(case, &devices.gpu, &devices.settings, &PLANS)),
+        ("warps", |case, devices| {
+            devices.odd_warps.iter().try_for_each(|pool| check_device(case, pool, &devices.settings, &WARP_PLANS))
+        }),
         ("plan", check_plan),
     ];
 
     let mut trials = Vec::new();
     for path in files()? {
         let (stem, text) = (path.file_stem().unwrap_or_default().display(), fs::read_to_string(&path)?);
-        for case in case::read(&text).map_err(|error| format!("{}: {error}", path.display()))? {
-            let case = Arc::new(case);
+        let cases = case::read(&text).map_err(|error| format!("{}: {error}", path.display()))?;
+        let cases: Vec<_> = cases.into_iter().map(Arc::new).collect();
+        let (mut lasts, file, all) = (cases.clone(), stem.to_string(), devices.clone());
+        lasts.reverse();
+        lasts.dedup_by_key(|case| case.program.name.clone());
+        lasts.reverse();
+        trials.push(Trial::test(format!("{stem}::snapshot"), move || {
+            plans::check(&file, &lasts, &all).map_err(Failed::from)
+        }));
+        for case in cases {
             for (name, check) in checks.into_iter().filter(|&(name, _)| name != "plan" || case.error.is_none()) {
                 let (case, devices) = (case.clone(), devices.clone());
                 let name = format!("{stem}::{}::{name}", case.name);
@@ -85,7 +113,7 @@ fn files() -> Verdict<Vec<PathBuf>> {
 impl Devices {
     fn open() -> Result<Self> {
         let settings = Settings { strict: true, ..Settings::from_env()? };
-        let open = |device| frit::__private::open(&Settings { device, ..settings.clone() }, &[]);
+        let open = |device| frit_devices::open(&Settings { device, ..settings.clone() }, &[]);
         let simulate = |sm| Pool::new(Arc::new(SimDevice::new(Target::nvidia(sm))));
         let gpu = if settings.device == DeviceChoice::Gpu { DeviceChoice::Gpu } else { DeviceChoice::Sim };
         let choice = frit_cuda::AssemblerChoice::Ptxas;
@@ -101,6 +129,9 @@ impl Devices {
         Ok(Self {
             cpu: open(DeviceChoice::Cpu)?,
             gpu: open(gpu)?,
+            odd_warps: [16, 64].map(|warp| {
+                Pool::new(Arc::new(SimDevice::new(Target { warp, tensor_cores: None, ..Target::nvidia(90) })))
+            }),
             sm_90: simulate(90),
             target: simulate(settings.target),
             assembler,
@@ -131,17 +162,17 @@ fn check_interpreter(case: &Case, _: &Devices) -> Verdict {
     Ok(())
 }
 
-fn check_device(case: &Case, pool: &Pool, settings: &Settings) -> Verdict {
-    let failures = PLANS.into_iter().filter_map(|(unfused, group)| {
+fn check_device(case: &Case, pool: &Pool, settings: &Settings, plans: &[Plan]) -> Verdict {
+    let failures = plans.iter().filter_map(|options| {
         let mut settings = settings.clone();
-        (settings.codegen.unfused, settings.codegen.group) = (unfused, group);
+        options.iter().for_each(|(key, value)| settings.set_option(key, value).unwrap());
         let verdict = match compile(case.program.clone(), pool, &settings) {
             Ok(compiled) => case.judge(run(case, &compiled, pool, false)).and_then(|()| {
                 case.judge(run(case, &compiled, pool, true)).map_err(|why| format!("with donated arguments, {why}"))
             }),
             Err(error) => case.judge(Err(error)),
         };
-        verdict.err().map(|why| format!("{:?}: {why}", settings.codegen))
+        verdict.err().map(|why| format!("{options:?}: {why}"))
     });
     let failures: Vec<_> = failures.collect();
     if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }

@@ -6,10 +6,12 @@ function, from a program's number and the arrays to the arrays, and Frit compile
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax._src import core, debugging, effects
 from jax._src.interpreters import mlir
@@ -18,8 +20,9 @@ from jax._src.lib.mlir.dialects import func
 from jax._src.pallas import core as pallas_core
 from jax._src.pallas import pallas_call
 
-from frit._jax.pallas import axes
+from frit._jax.pallas import axes, places
 from frit._jax.pallas.program import Program, refuse
+from frit._jax.pallas.ranges import Range
 from frit._jax.pallas.references import Block, Reference
 from frit._jax.pallas.survey import Survey
 
@@ -129,10 +132,10 @@ class _Call:
         scratch = {object(): variable.aval for variable in self.jaxpr.invars[len(self.slots) :]}
         carried = [*self.changed, *scratch]
 
-        def step(trip: jax.Array, carries: list[jax.Array]) -> list[jax.Array]:
+        def step(iteration: jax.Array, carries: list[jax.Array]) -> list[jax.Array]:
             for axis in reversed(self.sequential):
                 size = jnp.int32(sizes[axis])
-                trip, ids[axis] = lax.div(trip, size), lax.rem(trip, size)
+                iteration, ids[axis] = lax.div(iteration, size), lax.rem(iteration, size)
             point = [ids[axis] for axis in range(len(sizes))]
             visible = [(x, sizes[axis]) for axis, x in enumerate(point) if axis not in self.mapping.vmapped_dims]
             program = Program(contents | dict(zip(carried, carries, strict=True)), visible, self.survey.doubts)
@@ -141,8 +144,8 @@ class _Call:
 
         carries = [*(contents[slot] for slot in self.changed), *map(Program.allocate, scratch.values())]
         if self.sequential:
-            trips = math.prod(sizes[axis] for axis in self.sequential)
-            carries = lax.fori_loop(jnp.int32(0), jnp.int32(trips), step, carries)
+            iterations = math.prod(sizes[axis] for axis in self.sequential)
+            carries = lax.fori_loop(jnp.int32(0), jnp.int32(iterations), step, carries)
         else:
             carries = step(jnp.int32(0), carries)
         return list(carries[: len(self.changed)])
@@ -150,9 +153,10 @@ class _Call:
     def _references(self, program: Program, point: list[jax.Array]) -> list[Reference]:
         scalars = [self._reference(slot, None) for slot in self.slots[: self.mapping.num_index_operands]]
         blocks = []
-        for slot, mapping in zip(self.slots[len(scalars) :], self.mapping.block_mappings, strict=True):
+        surveyed = self.survey.block_indices
+        for slot, mapping, known in zip(self.slots[len(scalars) :], self.mapping.block_mappings, surveyed, strict=True):
             indices = program.evaluate(mapping.index_map_jaxpr, [*point, *scalars])
-            dims = zip(mapping.block_shape, indices, mapping.array_aval.shape, strict=True)
+            dims = zip(mapping.block_shape, indices, known, mapping.array_aval.shape, strict=True)
             blocks.append(self._reference(slot, [_block(*dim) for dim in dims]))
         return [program.snapshot(x) if k in self.snapshots else x for k, x in enumerate(scalars + blocks)]
 
@@ -167,12 +171,18 @@ def _calls_back(jaxpr: core.Jaxpr) -> bool:
     )
 
 
-def _block(dim: Any, index: Any, length: int) -> Block:
+def _block(dim: Any, index: Any, known: Range | None, length: int) -> Block:
     match dim:
         case pallas_core.Squeezed():
-            return Block(index, None, overhangs=False)
+            block = Block(index, 1, None)
         case pallas_core.Blocked(block_size=size):
-            return Block(index * size, size, overhangs=size > 0 and length % size != 0)
+            block = Block(index, size, size, overhangs=size > 0 and length % size != 0)
         case pallas_core.Element(block_size=size, padding=(before, _)):
-            return Block(index - before, size, overhangs=True)
-    refuse(f"a block dimension `{dim}`")
+            return Block(index - before, 1, size, overhangs=True)
+        case _:
+            refuse(f"a block dimension `{dim}`")
+    count = -(-length // max(block.scale, 1))
+    if not count or (known and np.min(known.low) >= 0 and np.max(known.high) < count):
+        return block
+    index, strays = places.shifted(index, 1, count)
+    return replace(block, index=index, strays=strays)

@@ -10,7 +10,8 @@ from frit._jax.pallas.survey import Survey, Use
 
 def sequential(survey: Survey, slots: list[int], semantics: Any) -> list[int]:
     """Programs run at once, as under Triton. But an axis is a loop if its size is computed, if the kernel asks for
-    that, or if along it a program may read what another has left in an array or in scratch memory."""
+    that, if along it a program may read what another has left in an array or in scratch memory, or if a store is
+    shifted to where another program's may be."""
     mapping = survey.mapping
     found = {axis for axis, size in enumerate(mapping.grid) if not isinstance(size, int)}
     asked = zip(survey.visible, semantics or (), strict=False)
@@ -19,7 +20,8 @@ def sequential(survey: Survey, slots: list[int], semantics: Any) -> list[int]:
         found |= _carrying(survey, scratch)
     for slot in set(slots):
         uses = [use for use in survey.uses if use.reference < len(slots) and slots[use.reference] == slot]
-        if len({use.kind for use in uses}) > 1:
+        shifts = any(np.any(survey.in_array(use).shifted) for use in uses if use.kind == "store")
+        if shifts or len({use.kind for use in uses}) > 1:
             found |= _overlapping(survey, uses)
     return sorted(found)
 
@@ -48,7 +50,7 @@ def _carrying(survey: Survey, scratch: int) -> set[int]:
 def _overlapping(survey: Survey, uses: list[Use]) -> set[int]:
     """The axes along which programs may touch the same element."""
     labels = []
-    for dim in zip(*map(survey.in_array, uses), strict=True):
+    for dim in zip(*(survey.in_array(use).box for use in uses), strict=True):
         low, high = (np.broadcast_to(bound, survey.shape).ravel() for bound in ranges.hull(list(dim)))
         order = np.argsort(low)
         label = np.zeros(len(order), np.int64)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,8 @@ from jax._src.interpreters import mlir
 from jax._src.state import indexing, types
 
 from frit._jax import PLATFORM, custom_call
+from frit._jax.pallas import bounds
+from frit._jax.pallas.bounds import Doubt, Doubts
 
 
 @dataclass(frozen=True)
@@ -40,54 +42,103 @@ def integer(index: Any) -> jax.Array:
     return jnp.asarray(index, jnp.int64 if index.dtype.itemsize == 8 else jnp.int32)
 
 
-def locate(view: Any, transforms: Sequence[Any], wrapped: float) -> tuple[tuple[int, ...], list[Coordinate]]:
-    """The shape of the elements that the transforms pick from a view, and their coordinates in it. A computed index
-    that is negative counts from the end if its rank is less than `wrapped`."""
-    views = [view]
-    for transform in transforms:
-        views.append(transform.transform_type(views[-1]))
-    shape = views[-1].shape
-    coordinates = [Coordinate(jnp.int32(0), dim, 1) for dim in range(len(shape))]
-    for transform, before in reversed(list(zip(transforms, views, strict=False))):
-        match transform:
-            case indexing.NDIndexer():
-                coordinates = _indexed(transform, coordinates, shape, wrapped, is_last=transform is transforms[-1])
-            case types.TransposeTransform(permutation=permutation):
-                coordinates = [coordinates[dim] for dim in np.argsort(permutation)]
-            case types.ReshapeTransform(shape=after):
-                position = sum(x.spelt_out(shape) * math.prod(after[dim + 1 :]) for dim, x in enumerate(coordinates))
-                coordinates = [Coordinate(x) for x in jnp.unravel_index(position, before.shape)]
-            case _:
-                raise NotImplementedError(f"a reference that is viewed through `{type(transform).__name__}`")
-    return shape, coordinates
+def shifted(start: Any, size: int, length: int, alignment: int = 1) -> tuple[jax.Array, jax.Array]:
+    """The start of a slice as `lax.dynamic_slice` takes it, and whether it had to move to fit. The alignment is a power
+    of two that divides all three numbers. The result is in that unit, so that the compiler still sees the factor."""
+    start, last = integer(start), (length - size) // alignment
+    start = _wrapped(start >> (alignment.bit_length() - 1), length // alignment)
+    return jnp.clip(start, 0, last), (start < 0) | (start > last)
 
 
-def _indexed(
-    indexer: Any, picked: list[Coordinate], shape: tuple[int, ...], wrapped: float, is_last: bool
-) -> list[Coordinate]:
-    """As in NumPy, the dimensions of the index arrays take the place of the first, unless slices lie between them."""
-    if indexer.is_dynamic_size:
-        raise NotImplementedError("a slice whose size is computed")
-    arrays = [dim for dim, index in enumerate(indexer.indices) if not isinstance(index, indexing.Slice)]
-    first = arrays[0] if arrays and arrays[-1] - arrays[0] < len(arrays) else 0
-    dims = range(first, first + len(indexer.int_indexer_shape))
-    sliced = iter(x for dim, x in enumerate(picked) if dim not in dims)
+def _wrapped(index: jax.Array, length: int) -> jax.Array:
+    return jnp.where(index < 0, index + length, index)
 
-    def coordinate(index: Any, length: int) -> Coordinate:
-        if isinstance(index, indexing.Slice):
-            return next(sliced).moved(index.start, index.stride)
-        if not isinstance(index, core.Tracer):
-            index = np.where(np.asarray(index) < 0, np.asarray(index) + length, index)
-        elif np.ndim(index) < wrapped:
-            index = jnp.where(integer(index) < 0, integer(index) + length, integer(index))
-        if not np.ndim(index):
-            return Coordinate(integer(index))
-        index = jnp.broadcast_to(integer(index), indexer.int_indexer_shape)
-        if is_last:
-            return Coordinate(lax.broadcast_in_dim(index, shape, dims))
-        return Coordinate(index[tuple(picked[dim].spelt_out(shape) for dim in dims)])
 
-    return [coordinate(index, length) for index, length in zip(indexer.indices, indexer.shape, strict=True)]
+def reported(value: jax.Array, strays: Any) -> jax.Array:
+    """The value, as the fill of a load that is outside its array. So it costs a device nothing, and the simulator
+    reports it where `strays` holds."""
+    operands = [jnp.zeros(1, value.dtype), jnp.broadcast_to(strays, value.shape), value]
+    return jnp.asarray(access("load", operands, [Coordinate(jnp.int32(1))])[0])
+
+
+class Elements:
+    """What some transforms pick from a view, by the rules in `bounds`: its shape, its coordinates in the view, and
+    which elements are `inside`, unless all are. `report` is as `reported`."""
+
+    def __init__(
+        self,
+        view: Any,
+        transforms: Sequence[Any],
+        doubts: Doubts,
+        *,
+        mask: Any,
+        pads: bool,
+        reads: bool,
+        report: Callable[[jax.Array, Any], jax.Array],
+    ) -> None:
+        views = [view]
+        for transform in transforms:
+            views.append(transform.transform_type(views[-1]))
+        self.shape = shape = views[-1].shape
+        self.inside: jax.Array | None = None
+        self._mask, self._pads, self._reads, self._report = mask, pads, reads, report
+        coordinates = [Coordinate(jnp.int32(0), dim, 1) for dim in range(len(shape))]
+        for k, transform in reversed(list(enumerate(transforms))):
+            match transform:
+                case indexing.NDIndexer():
+                    own = [doubts.get((k, dim), Doubt()) for dim in range(len(transform.shape))]
+                    coordinates = self._indexed(transform, own, coordinates, is_last=k == len(transforms) - 1)
+                case types.TransposeTransform(permutation=permutation):
+                    coordinates = [coordinates[dim] for dim in np.argsort(permutation)]
+                case types.ReshapeTransform(shape=after):
+                    position = sum(
+                        x.spelt_out(shape) * math.prod(after[dim + 1 :]) for dim, x in enumerate(coordinates)
+                    )
+                    coordinates = [Coordinate(x) for x in jnp.unravel_index(position, views[k].shape)]
+                case _:
+                    raise NotImplementedError(f"a reference that is viewed through `{type(transform).__name__}`")
+        self.coordinates = coordinates
+
+    def _indexed(self, indexer: Any, doubts: list[Doubt], picked: list[Coordinate], is_last: bool) -> list[Coordinate]:
+        if indexer.is_dynamic_size:
+            raise NotImplementedError("a slice whose size is computed")
+        dims, is_window = bounds.array_dims(indexer), bounds.is_window(indexer)
+        sliced = iter(x for dim, x in enumerate(picked) if dim not in dims)
+
+        def from_array(index: jax.Array) -> Coordinate:
+            if not index.ndim:
+                return Coordinate(index)
+            index = jnp.broadcast_to(index, indexer.int_indexer_shape)
+            if is_last:
+                return Coordinate(lax.broadcast_in_dim(index, self.shape, dims))
+            return Coordinate(index[tuple(picked[dim].spelt_out(self.shape) for dim in dims)])
+
+        def coordinate(index: Any, length: int, doubt: Doubt) -> Coordinate:
+            is_slice = isinstance(index, indexing.Slice)
+            start, size = (index.start, index.size) if is_slice else (index, 1)
+            if doubt.is_outside and is_window and not self._pads and size <= length:
+                unit = math.gcd(doubt.alignment, size, length)
+                start, doubt = self._report(*shifted(start, size, length, unit)) * unit, Doubt(False, False)
+            found = next(sliced).moved(start, index.stride) if is_slice else from_array(integer(start))
+            if not doubt.is_outside:
+                return found
+            if is_window and not is_slice:
+                return self._fenced(Coordinate(_wrapped(found.index, length)), length)
+            if is_slice and (self._pads or is_window):
+                return self._fenced(found, length)
+            each = found.spelt_out(self.shape)
+            if doubt.is_negative:
+                found = Coordinate(each := _wrapped(each, length))
+            if not self._reads or not length:
+                return self._fenced(found, length)
+            return Coordinate(self._report(jnp.clip(each, 0, length - 1), self._mask & ((each < 0) | (each >= length))))
+
+        return list(map(coordinate, indexer.indices, indexer.shape, doubts))
+
+    def _fenced(self, coordinate: Coordinate, length: int) -> Coordinate:
+        each = coordinate.spelt_out(self.shape)
+        self.inside = (each >= 0) & (each < length) & (True if self.inside is None else self.inside)
+        return coordinate
 
 
 def access(name: str, operands: Sequence[Any], place: list[Coordinate], change: str = "", expected: Any = ()) -> Any:

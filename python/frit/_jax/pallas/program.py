@@ -10,8 +10,10 @@ from jax._src import core, source_info_util
 from jax._src.interpreters import mlir
 
 from frit._jax import PLATFORM
+from frit._jax.pallas import bounds
+from frit._jax.pallas.bounds import Doubts
 from frit._jax.pallas.references import Access, Reference
-from frit._jax.pallas.survey import CALLS, Doubts
+from frit._jax.pallas.survey import CALLS
 
 _CHANGES = {"max": "maximum", "min": "minimum", "xchg": "swap"}
 
@@ -43,7 +45,7 @@ class Program:
 
     def __init__(self, contents: dict[Any, Any], grid: Sequence[tuple[Any, Any]], surveyed: dict[Any, Doubts]) -> None:
         self.contents, self.grid, self.surveyed = contents, grid, surveyed
-        self.doubts = Doubts()
+        self.doubts: Doubts = {}
 
     @staticmethod
     def allocate(aval: Any) -> jax.Array:
@@ -73,7 +75,7 @@ class Program:
         return [read(result) for result in jaxpr.outvars]
 
     def snapshot(self, reference: Reference) -> Reference:
-        return self._new_ref_p(Access(self.contents, reference, (), Doubts()).load())
+        return self._new_ref_p(Access(self.contents, reference).load())
 
     def _apply(self, equation: core.JaxprEqn, operands: list[Any]) -> Any:
         primitive, params = equation.primitive, equation.params
@@ -82,7 +84,7 @@ class Program:
         if primitive.name in CALLS:
             return self.evaluate(params.get("jaxpr") or params["call_jaxpr"], operands)
         if rule := getattr(self, f"_{primitive.name}_p", None) or getattr(self, f"_{primitive.name}_with_state", None):
-            self.doubts = self.surveyed.get(equation, Doubts())
+            self.doubts = self.surveyed.get(equation, {})
             return rule(*operands, **params)
         raise NotImplementedError(f"`{primitive.name}`, which belongs to another back end of Pallas")
 
@@ -117,7 +119,7 @@ class Program:
 
     def _addupdate_p(self, reference: Reference, data: Any, *leaves: Any, tree: Any) -> list[Any]:
         access = self._access(reference, leaves, tree)
-        if any(jnp.ndim(x.index) for x in access.place):
+        if any(map(jnp.ndim, leaves)):
             # Index arrays may name an element twice.
             access.change("add", data)
         else:
@@ -126,21 +128,22 @@ class Program:
 
     def _masked_load_p(self, *leaves: Any, args_tree: Any, **_: Any) -> jax.Array:
         reference, transforms, mask, fill = args_tree.unflatten(leaves)
-        return Access(self.contents, reference, transforms, self.doubts, mask).load(fill)
+        return Access(self.contents, reference, transforms, self.doubts, mask, pads=True).load(fill)
 
     def _masked_swap_p(self, *leaves: Any, args_tree: Any, **_: Any) -> jax.Array:
         reference, transforms, data, mask = args_tree.unflatten(leaves)
-        before = (access := Access(self.contents, reference, transforms, self.doubts, mask)).load(data)
+        before = (access := Access(self.contents, reference, transforms, self.doubts, mask, pads=True)).load(data)
         access.store(data)
         return before
 
     def _atomic_rmw_p(self, *leaves: Any, args_tree: Any, atomic_type: Any) -> jax.Array:
         reference, transforms, data, mask = args_tree.unflatten(leaves)
         change = _CHANGES.get(atomic_type.value, atomic_type.value)
-        return Access(self.contents, reference, transforms, self.doubts, mask).change(change, data)
+        pads = bounds.pads("atomic_rmw", mask)
+        return Access(self.contents, reference, transforms, self.doubts, mask, pads).change(change, data)
 
     def _atomic_cas_p(self, reference: Reference, expected: Any, data: Any) -> jax.Array:
-        return Access(self.contents, reference, (), Doubts()).change("swap_if_equal", data, expected)
+        return Access(self.contents, reference).change("swap_if_equal", data, expected)
 
     def _new_ref_p(self, initial: Any, **_: Any) -> Reference:
         self.contents[slot := object()] = jnp.asarray(initial)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from jax._src import core
 from jax._src.pallas import core as pallas_core
 from jax._src.state import indexing
 
-from frit._jax.pallas import ranges
+from frit._jax.pallas import bounds, linear, ranges
+from frit._jax.pallas.bounds import Doubts
+from frit._jax.pallas.linear import Form, Known
 from frit._jax.pallas.ranges import Range
 
 CALLS = {"jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "eval_jaxpr"}
@@ -30,23 +32,19 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Use:
-    """A load, a store or an atomic, within a box of its block. The body of a loop is listed twice."""
+    """A load, a store or an atomic, within a box of its block. The body of a loop is listed twice.
+
+    `reached` tells which programs may get to it, and `shifted` which of those are seen to move it into the block."""
 
     reference: int
     kind: str
     box: list[Range]
-
-
-@dataclass(frozen=True)
-class Doubts:
-    """What is not ruled out of an access: a negative index, and an index outside the block."""
-
-    is_negative: bool = True
-    strays: bool = True
+    reached: Any
+    shifted: Any
 
 
 class Survey:
-    """Follows a kernel with references as their positions, and other values as a `Range` or None.
+    """Follows a kernel with references as their positions, and other values as what is `Known` of them.
 
     `filled` tells which programs have certainly stored the whole of a reference, and `inherits` which may read it
     before they have."""
@@ -56,10 +54,10 @@ class Survey:
         sizes = [max(size, 1) if isinstance(size, int) else 1 for size in mapping.grid]
         self.is_exact = math.prod(sizes) <= _MOST_PROGRAMS
         self.shape = sizes if self.is_exact else [1] * len(sizes)
-        self.sizes = [ranges.constant(size) if isinstance(size, int) else None for size in mapping.grid]
+        self.sizes = [Known.constant(size) if isinstance(size, int) else Known.within(None) for size in mapping.grid]
         self.ids = [
-            known and (Range(index, index) if self.is_exact else Range(np.int64(0), known.high - 1))
-            for known, index in zip(self.sizes, np.indices(self.shape, sparse=True), strict=True)
+            Known.within(size.range and (Range(index, index) if self.is_exact else Range(0, size.range.high - 1)))
+            for size, index in zip(self.sizes, np.indices(self.shape, sparse=True), strict=True)
         ]
         self.visible = [axis for axis in range(len(sizes)) if axis not in mapping.vmapped_dims]
         self.uses: list[Use] = []
@@ -68,31 +66,43 @@ class Survey:
         self.filled: dict[int, Any] = defaultdict(lambda: np.False_)
         self.inherits: dict[int, Any] = defaultdict(lambda: np.False_)
         self._follow(jaxpr, range(len(jaxpr.invars)), np.True_)
+        self.block_indices: list[list[Range | None]] = [
+            [index.range for index in self._follow(block.index_map_jaxpr, self._index_operands(), np.True_)]
+            for block in mapping.block_mappings
+        ]
 
-    def in_array(self, use: Use) -> list[Range]:
-        """The box of a use, in the coordinates of the whole array."""
+    def in_array(self, use: Use) -> Use:
+        """A use in the coordinates of the whole array."""
         position = use.reference - self.mapping.num_index_operands
         if position < 0:
-            return use.box
-        block = self.mapping.block_mappings[position]
-        indices = self._follow(block.index_map_jaxpr, [*self.ids, *[None] * self.mapping.num_index_operands], np.True_)
-        inside, box = iter(use.box), []
+            return use
+        block, indices = self.mapping.block_mappings[position], self.block_indices[position]
+        inside, box, shifted = iter(use.box), [], use.shifted
         for dim, index, length in zip(block.block_shape, indices, block.array_aval.shape, strict=False):
             part = Range(0, 0) if isinstance(dim, pallas_core.Squeezed) else next(inside)
-            scale = dim.block_size if isinstance(dim, pallas_core.Blocked) else 1
+            scale = max(dim.block_size, 1) if isinstance(dim, pallas_core.Blocked) else 1
             before = dim.padding[0] if isinstance(dim, pallas_core.Element) else 0
             if index is None:
                 box.append(Range(0, length - 1))
-            else:
-                box.append(Range(index.low * scale + part.low - before, index.high * scale + part.high - before))
-        return box
+                continue
+            if not isinstance(dim, pallas_core.Element):
+                count = -(-length // scale)
+                shifted, index = shifted | (index.low < 0) | (index.high >= count), bounds.shifted_range(index, count)
+            box.append(Range(index.low * scale + part.low - before, index.high * scale + part.high - before))
+        return replace(use, box=box, shifted=shifted & use.reached)
+
+    def _index_operands(self) -> list[Known]:
+        return [*self.ids, *(Known.within(None) for _ in range(self.mapping.num_index_operands))]
 
     def _follow(self, jaxpr: Any, arguments: Sequence[Any], reached: Any) -> list[Any]:
-        constants = [None] * (len(jaxpr.all_invars) - len(arguments))
-        values = dict(zip(jaxpr.all_invars, [*constants, *arguments], strict=True))
+        """Nothing is known of an argument that is None."""
+        given = zip(jaxpr.all_invars[len(jaxpr.all_invars) - len(arguments) :], arguments, strict=True)
+        values = {variable: value for variable, value in given if value is not None}
 
         def read(operand: Any) -> Any:
-            return ranges.constant(operand.val) if isinstance(operand, core.Literal) else values.get(operand)
+            if isinstance(operand, core.Literal):
+                return Known.constant(operand.val)
+            return values[operand] if operand in values else values.setdefault(operand, Known.nothing(operand))
 
         self._used.update(map(id, [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]))
         for equation in jaxpr.eqns:
@@ -112,13 +122,13 @@ class Survey:
             given = [x if isinstance(x, int) or name == "run_scoped" else None for x in operands]
             self._follow(params["jaxpr"], given + [None] * (len(params["jaxpr"].all_invars) - len(given)), reached)
         elif name == "cond":
-            self._branches(params["branches"], operands[0], operands[1:], reached)
+            self._branches(params["branches"], operands[0].range, operands[1:], reached)
         elif name == "scan":
             self._scan(operands, reached, **params)
         elif name == "while":
             self._while(operands, reached, **params)
         elif len(equation.outvars) == 1:
-            return [ranges.result(equation, operands)]
+            return [linear.result(equation, operands)]
         return []
 
     def _branches(self, branches: Sequence[Any], index: Range | None, operands: list[Any], reached: Any) -> None:
@@ -136,15 +146,14 @@ class Survey:
 
     def _scan(self, operands: list[Any], reached: Any, jaxpr: Any, ft_in: Any, length: int, **_: Any) -> None:
         constants, initial, stacks = map(list, ft_in.update(operands).unpack())
-        sums = {step.outvars[0]: step.invars for step in jaxpr.eqns if step.primitive.name == "add"}
 
-        def counter(start: Any, carry: Any, result: Any) -> Range | None:
-            match isinstance(start, Range) and isinstance(result, core.Var) and sums.get(result):
-                case [x, core.Literal(val=step)] if x is carry and np.ndim(step) == 0:
-                    return ranges.hull([start, Range(*(bound + int(step) * (length - 1) for bound in start))])
-            return None
+        def counter(start: Any, step: int | None) -> Known | None:
+            if not step or not start.range:
+                return None
+            last = Range(*(bound + step * (length - 1) for bound in start.range))
+            return _counter(ranges.hull([start.range, last]), start, step)
 
-        carries = map(counter, initial, jaxpr.invars[len(constants) :], jaxpr.outvars)
+        carries = map(counter, initial, _steps(jaxpr, len(constants)))
         first = len(self.uses)
         if length:
             self._follow(jaxpr, [*constants, *carries, *[None] * len(stacks)], reached)
@@ -153,9 +162,23 @@ class Survey:
     def _while(
         self, operands: list[Any], reached: Any, cond_jaxpr: Any, cond_nconsts: int, body_jaxpr: Any, body_nconsts: int
     ) -> None:
-        carries = [None] * (len(operands) - cond_nconsts - body_nconsts)
+        initial, steps = operands[cond_nconsts + body_nconsts :], _steps(body_jaxpr, body_nconsts)
+        carries = [
+            start if step == 0 else Known.nothing(variable)
+            for start, step, variable in zip(initial, steps, body_jaxpr.outvars, strict=True)
+        ]
         first, before = len(self.uses), self.filled.copy()
-        self._follow(cond_jaxpr, [*operands[:cond_nconsts], *carries], reached)
+        (goes_on,) = self._follow(cond_jaxpr, [*operands[:cond_nconsts], *carries], reached)
+        # A counter that rises lies between its start and what the test allows.
+        for k, (start, step) in enumerate(zip(initial, steps, strict=True)):
+            if step and step > 0 and start.range:
+                last = -linear.least(Form().plus(carries[k].form, -1), goes_on.facts)
+                if np.max(last) + step <= np.iinfo(body_jaxpr.outvars[k].aval.dtype).max:
+                    low, last = start.range.low, np.asarray(last, np.int64)
+                    carries[k], reached = (
+                        _counter(Range(low, np.maximum(low, last)), start, step),
+                        reached & (low <= last),
+                    )
         self._follow(body_jaxpr, [*operands[cond_nconsts:][:body_nconsts], *carries], reached)
         self.uses += self.uses[first:]
         self.filled = before
@@ -170,45 +193,44 @@ class Survey:
         elif tree := params.get("args_tree"):
             _, transforms, *rest = tree.unflatten(equation.invars)
             mask = rest[0 if name == "masked_load" else 1]
-        indices = [known[id(leaf)] for leaf in tree_util.tree_leaves(transforms)]
-        is_unsigned = all(index is not None and np.min(index.low) >= 0 for index in indices)
-        indexers = [x for x in transforms if isinstance(x, indexing.NDIndexer)]
-        is_inside = all(_is_inside(*dim, known) for x in indexers for dim in zip(x.indices, x.shape, strict=True))
-        earlier = self.doubts.get(equation, Doubts(False, False))
-        self.doubts[equation] = Doubts(earlier.is_negative or not is_unsigned, earlier.strays or not is_inside)
+
+        def read(index: Any) -> Known:
+            return known[id(index)] if id(index) in known else Known.constant(index)
+
+        doubts = bounds.doubts(transforms, read, () if mask is None else read(mask).facts, reached)
+        earlier = self.doubts.get(equation, doubts)
+        self.doubts[equation] = {place: doubt.joined(earlier[place]) for place, doubt in doubts.items()}
         if not isinstance(reference, int):
             return
         aval: Any = equation.invars[0].aval
-        box = [Range(0, size - 1) for size in aval.shape]
+        box, shifted = [Range(0, size - 1) for size in aval.shape], np.False_
         if transforms and isinstance(transforms[0], indexing.NDIndexer):
-            box = [_extent(*dim, known) for dim in zip(transforms[0].indices, aval.shape, strict=True)]
+            box, shifted = bounds.box(transforms[0], read, bounds.pads(name, mask))
         kind = _KINDS[name]
         gives_old = kind == "store" and id(equation.outvars[0]) in self._used
         for part in ["load", "store"] if kind == "update" or gives_old else [kind]:
-            self.uses.append(Use(reference, part, box))
+            self.uses.append(Use(reference, part, box, reached, shifted & reached))
             if part != "store":
                 self.inherits[reference] = self.inherits[reference] | (reached & ~self.filled[reference])
-            elif mask is None and all(map(_is_whole, transforms)):
+            elif mask is None and all(map(_is_whole, transforms)) and not any(x.is_outside for x in doubts.values()):
                 self.filled[reference] = np.True_
 
 
-def _span(index: Any, known: dict[int, Any]) -> Range | None:
-    is_slice = isinstance(index, indexing.Slice)
-    start = index.start if is_slice else index
-    found = known[id(start)] if id(start) in known else ranges.constant(start)
-    if found is None or (is_slice and not isinstance(index.size, int)):
-        return None
-    return Range(found.low, found.high + ((index.size - 1) * index.stride if is_slice else 0))
+def _steps(body: Any, constants: int) -> list[int | None]:
+    """What each iteration of a loop adds to each carry, if that is a scalar integer and gains a constant."""
+    sums = {step.outvars[0]: step.invars for step in body.eqns if step.primitive.name == "add"}
+
+    def step(carry: Any, result: Any) -> int | None:
+        match isinstance(result, core.Var) and sums.get(result):
+            case [x, core.Literal(val=added)] if x is carry and not carry.aval.shape and ranges.constant(added):
+                return int(added)
+        return 0 if result is carry else None
+
+    return list(map(step, body.invars[constants:], body.outvars))
 
 
-def _is_inside(index: Any, length: int, known: dict[int, Any]) -> bool:
-    found = _span(index, known)
-    return found is not None and np.min(found.low) >= 0 and np.max(found.high) < length
-
-
-def _extent(index: Any, length: int, known: dict[int, Any]) -> Range:
-    low, high = _span(index, known) or (0, length - 1)
-    return Range(np.clip(low, 0, length - 1), np.where(low < 0, length - 1, np.minimum(high, length - 1)))
+def _counter(values: Range, start: Known, step: int) -> Known:
+    return replace(Known.within(values), alignment=math.gcd(start.alignment, step))
 
 
 def _is_whole(transform: Any) -> bool:

@@ -3,13 +3,13 @@
 use rustc_hash::FxHashMap;
 
 use super::state::Registers;
-use super::{Allocator, Place, Step};
+use super::{Allocator, Residence, Step};
 use crate::avx::program::{Address, Class, Edge, Operand};
 
 #[derive(Clone, Copy)]
 struct Move {
-    to: Place,
-    from: Place,
+    to: Residence,
+    from: Residence,
 }
 
 impl Move {
@@ -65,12 +65,12 @@ impl Allocator<'_> {
 }
 
 /// Orders moves that are meant to happen at once, each to a place of its own. Cycles go through `temporary`.
-fn sequence(mut moves: Vec<Move>, temporary: Place) -> Vec<Move> {
+fn sequence(mut moves: Vec<Move>, temporary: Residence) -> Vec<Move> {
     moves.sort_by_key(Move::needs_register);
-    let mut readers = FxHashMap::<Place, usize>::default();
+    let mut readers = FxHashMap::<Residence, usize>::default();
     moves.iter().for_each(|one| *readers.entry(one.from).or_default() += 1);
     let (mut ordered, blocked): (Vec<Move>, Vec<Move>) = moves.iter().partition(|one| !readers.contains_key(&one.to));
-    let mut waiting: FxHashMap<Place, Place> = blocked.iter().map(|one| (one.to, one.from)).collect();
+    let mut waiting: FxHashMap<Residence, Residence> = blocked.iter().map(|one| (one.to, one.from)).collect();
 
     // A move is ready once the last reader of its destination has been.
     let mut next = 0;

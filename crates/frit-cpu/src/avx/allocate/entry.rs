@@ -12,7 +12,7 @@ use crate::avx::program::{Class, Virtual};
 /// The registers that a loop which must spill keeps clear of parameters, for its first instructions.
 const WORKING_REGISTERS: usize = 3;
 /// How many times a loop is taken to go round, when the uses in it are weighed.
-const TRIPS: u64 = 8;
+const ITERATIONS: u64 = 8;
 
 impl Allocator<'_> {
     pub fn enter(&mut self) {
@@ -61,7 +61,7 @@ impl Allocator<'_> {
                 if !kept.contains(&value) {
                     self.state.release(register);
                 } else if !fits {
-                    // It may have to make room after all, and is then not stored on every trip.
+                    // It may have to make room after all, and is then not stored on every iteration.
                     self.state.hold(register, value, true);
                 }
             }
@@ -82,7 +82,7 @@ impl Allocator<'_> {
         let (header, mut weights) = (blocks.start, FxHashMap::<Virtual, u64>::default());
         let is_cold = |block: usize| self.program.blocks[block].is_cold;
         for block in blocks.filter(|&block| is_cold(header) || !is_cold(block)) {
-            let weight = TRIPS.saturating_pow(self.lifetimes.loops[block].len() as u32);
+            let weight = ITERATIONS.saturating_pow(self.lifetimes.loops[block].len() as u32);
             self.program.blocks[block].each_use(|value| {
                 if self.lifetimes.enters(value, header) {
                     let total = weights.entry(value).or_default();

@@ -23,7 +23,7 @@ use self::state::{Registers, State};
 use super::opcodes::{FMA_213, FMA_231, Shape};
 use super::program::{Address, Class, Inst, Operand, Program, Virtual};
 
-pub type Place = Operand<Register>;
+pub type Residence = Operand<Register>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Step {
@@ -31,8 +31,8 @@ pub enum Step {
     /// One of the two is a register. The flags are kept.
     Move {
         class: Class,
-        to: Place,
-        from: Place,
+        to: Residence,
+        from: Residence,
     },
 }
 
@@ -193,14 +193,14 @@ impl Allocator<'_> {
         };
     }
 
-    fn home(&self, value: Virtual) -> Place {
+    fn home(&self, value: Virtual) -> Residence {
         match self.program.is_constant(value) {
             true => Operand::Pooled(value),
             false => Operand::Memory(Address::stack(self.slots.offsets[value])),
         }
     }
 
-    fn place(&self, state: &State, value: Virtual) -> Place {
+    fn place(&self, state: &State, value: Virtual) -> Residence {
         state.find(value).map_or_else(|| self.home(value), Operand::Register)
     }
 

@@ -1,7 +1,7 @@
-//! The attributes of a call. A list has an entry for each factor of a product, or for each axis of a convolution.
+//! The attributes of a call. A list has an entry for each factor of a matmul, or for each axis of a convolution.
 
 use frit_types::{
-    Arithmetic, Axis, Call, Convolution, DType, Factor, Library, Problem, Product, ProductSizes, Role, Routine,
+    Arithmetic, Axis, Call, Convolution, DType, Library, Matmul, MatmulOperand, MatmulSizes, Problem, Role, Routine,
     SizedRoutine,
 };
 
@@ -15,7 +15,7 @@ impl Writer {
             Problem::Routine(SizedRoutine { routine, dtype, batch, sizes }) => {
                 self.routine(*routine).one("dtype", dtype).list("batch", batch).list("sizes", sizes)
             }
-            Problem::Product(Product { arithmetic, sizes, factors, bias, addend, gelu }) => self
+            Problem::Matmul(Matmul { arithmetic, sizes, factors, bias, addend, gelu }) => self
                 .arithmetic(*arithmetic)
                 .list("sizes", &[sizes.batch, sizes.rows, sizes.columns, sizes.terms])
                 .list("elements", &factors.map(|factor| factor.elements))
@@ -47,7 +47,7 @@ impl Reader<'_> {
     pub(super) fn call(&mut self) -> Checked<Call> {
         let library = self.named("library", Library::from_name)?;
         let problem = match self.sized::<String>("problem", 1, None)?[0].as_str() {
-            "product" => Problem::Product(self.product()?),
+            "matmul" => Problem::Matmul(self.matmul()?),
             "convolution" => Problem::Convolution(self.convolution()?),
             name => {
                 let routine =
@@ -64,20 +64,20 @@ impl Reader<'_> {
         Ok(Call { library, problem })
     }
 
-    fn product(&mut self) -> Checked<Product> {
+    fn matmul(&mut self) -> Checked<Matmul> {
         let (sizes, elements) = (self.sized("sizes", 4, None)?, self.sized("elements", 2, None)?);
         let (offsets, members) = (self.sized("offsets", 2, Some(0))?, self.sized("member_strides", 2, Some(0))?);
         let (lines, transposed) = (self.sized("line_strides", 2, None)?, self.sized("transposed", 2, Some(false))?);
-        let factor = |side: usize| Factor {
+        let factor = |side: usize| MatmulOperand {
             elements: elements[side],
             offset: offsets[side],
             member_stride: members[side],
             line_stride: lines[side],
             transposed: transposed[side],
         };
-        Ok(Product {
+        Ok(Matmul {
             arithmetic: self.arithmetic()?,
-            sizes: ProductSizes { batch: sizes[0], rows: sizes[1], columns: sizes[2], terms: sizes[3] },
+            sizes: MatmulSizes { batch: sizes[0], rows: sizes[1], columns: sizes[2], terms: sizes[3] },
             factors: [0, 1].map(factor),
             bias: self.flag("bias")?,
             addend: self.flag("addend")?,

@@ -1,14 +1,14 @@
 //! The Cholesky factorisation and the triangular solve of a few large matrices.
 //!
-//! A panel is a loop over *blocks* of one shape, so that it needs few kernels. Each trip finishes one block, and then
-//! subtracts its share from the whole panel in one product. What that does to the finished part is never read.
+//! A panel is a loop over *blocks* of one shape, so that it needs few kernels. Each iteration finishes one block, and
+//! then subtracts its share from the whole panel in one product. What that does to the finished part is never read.
 //!
 //! Both take a lower triangle, and extend it by the identity to a whole number of blocks.
 
 use std::ops::Range;
 
 use super::notation::Dim::{Columns, Rows};
-use super::notation::{Array, Dim, repeat};
+use super::notation::{Array, repeat};
 use super::triangular::{factor_panel, substitute};
 
 const FACTOR_BLOCK: usize = 64;
@@ -35,11 +35,12 @@ pub(super) fn cholesky(a: Array<'_>) -> Array<'_> {
     for part in panel_ranges(order, FACTOR_BLOCK) {
         let (width, height) = (part.len(), order - part.start);
         let panel = rest.part(Columns, 0..width);
-        let [_, panel] = repeat(width / FACTOR_BLOCK, [panel, panel.zeros(&panel.shape())], |trip, [left, factor]| {
-            let first = trip * FACTOR_BLOCK;
-            let block = factor_block(left.window(Columns, first, FACTOR_BLOCK), first);
-            [left - block.times(block.part(Rows, 0..width).adjoint()), factor.update(Columns, first, block)]
-        });
+        let [_, panel] =
+            repeat(width / FACTOR_BLOCK, [panel, panel.zeros(&panel.shape())], |iteration, [left, factor]| {
+                let first = iteration * FACTOR_BLOCK;
+                let block = factor_block(left.window(Columns, first, FACTOR_BLOCK), first);
+                [left - block.times(block.part(Rows, 0..width).adjoint()), factor.update(Columns, first, block)]
+            });
         let below = panel.part(Rows, width..height);
         rest = rest.block(width..height, width..height) - below.times(below.adjoint());
         panels.push(Array::concatenate(Rows, &[a.zeros(&a.resized(part.start, width)), panel]));
@@ -61,30 +62,21 @@ fn factor_block<'b>(block: Array<'b>, first: Array<'b>) -> Array<'b> {
     rows.gt(diagonal).select(factor, rows.eq(diagonal).select(factor.re(), 0.0))
 }
 
-/// Forward substitution by blocks. The diagonal blocks are inverted all at once. A product with an inverse leaves a
-/// residual that grows with the block's condition, which one step of refinement takes away.
+/// Forward substitution by blocks. A product with a diagonal block's inverse would have less work in sequence, but that
+/// inverse can overflow, or lose all digits, where the solution does neither.
 pub(super) fn solve<'b>(a: Array<'b>, sides: Array<'b>, unit_diagonal: bool) -> Array<'b> {
     let lower = extended(a, SOLVE_BLOCK, unit_diagonal);
-    let (order, stack) = (lower.len(Rows), Dim::At(lower.dim(Rows)));
-    let diagonals = diagonal_blocks(lower);
-    let mut identities = diagonals.identity(SOLVE_BLOCK, SOLVE_BLOCK);
-    if a.is_complex() {
-        identities = identities.to_complex();
-    }
-    let inverses = substitute(diagonals, identities, unit_diagonal);
-
+    let order = lower.len(Rows);
     let padding = sides.zeros(&sides.shape_with(Rows, order - a.len(Rows)));
     let (mut rest, mut solved) = (Array::concatenate(Rows, &[sides, padding]), Vec::new());
     for part in panel_ranges(order, SOLVE_BLOCK) {
         let (own, [top, later]) = (lower.block(part.clone(), part.clone()), rest.split(Rows, part.len()));
-        let [_, x] = repeat(part.len() / SOLVE_BLOCK, [top, top.zeros(&top.shape())], |trip, [left, solution]| {
-            let (first, number) = (trip * SOLVE_BLOCK, trip + part.start / SOLVE_BLOCK);
-            let [diagonal, inverse] =
-                [diagonals, inverses].map(|all| all.at(stack, number).reshape(&a.resized(SOLVE_BLOCK, SOLVE_BLOCK)));
-            let wanted = left.window(Rows, first, SOLVE_BLOCK);
-            let guess = inverse.times(wanted);
-            let x = guess + inverse.times(wanted - diagonal.times(guess));
-            [left - own.window(Columns, first, SOLVE_BLOCK).times(x), solution.update(Rows, first, x)]
+        let [_, x] = repeat(part.len() / SOLVE_BLOCK, [top, top.zeros(&top.shape())], |iteration, [left, solution]| {
+            let first = iteration * SOLVE_BLOCK;
+            let columns = own.window(Columns, first, SOLVE_BLOCK);
+            let [diagonal, wanted] = [columns, left].map(|all| all.window(Rows, first, SOLVE_BLOCK));
+            let x = substitute(diagonal, wanted, unit_diagonal);
+            [left - columns.times(x), solution.update(Rows, first, x)]
         });
         rest = later - lower.block(part.end..order, part).times(x);
         solved.push(x);
@@ -103,14 +95,4 @@ fn extended(a: Array<'_>, block: usize, unit_diagonal: bool) -> Array<'_> {
     let is_read = if unit_diagonal { Array::gt } else { Array::ge }(a.indices(Rows), a.indices(Columns));
     let more = order.next_multiple_of(block) - order;
     is_read.select(a, identity).beside_diagonally(a.identity(more, more))
-}
-
-/// The blocks on the diagonal, as one more dimension of the batch.
-fn diagonal_blocks(a: Array<'_>) -> Array<'_> {
-    // With rows one block longer than a band of the matrix, each block starts a row.
-    let (order, batch) = (a.len(Rows), &a.shape()[..a.dim(Rows)]);
-    let (count, band) = (order / SOLVE_BLOCK, order * SOLVE_BLOCK);
-    let flat = Array::concatenate(Columns, &[a.reshape(&a.resized(1, order * order)), a.zeros(&a.resized(1, order))]);
-    let bands = flat.reshape(&a.resized(count, band + SOLVE_BLOCK)).part(Columns, 0..band);
-    bands.reshape(&[batch, &[count, SOLVE_BLOCK, order]].concat()).part(Columns, 0..SOLVE_BLOCK)
 }

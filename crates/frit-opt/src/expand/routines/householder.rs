@@ -124,8 +124,8 @@ fn product_in_panels<'b>(packed: Array<'b>, taus: Array<'b>, columns: usize, wid
         let rest = product_in_panels(rest, taus.part(Rows, steps..count), columns - steps, width);
         packed.identity(steps, steps).beside_diagonally(rest)
     };
-    repeat(steps, [q], |trip, [q]| {
-        let k = trip.scalar(trip.dtype(), steps as f64 - 1.0) - trip;
+    repeat(steps, [q], |iteration, [q]| {
+        let k = iteration.scalar(iteration.dtype(), steps as f64 - 1.0) - iteration;
         [Reflector::unpack(packed.at(Columns, k), k, taus.at(Rows, k)).before(q)]
     })[0]
 }

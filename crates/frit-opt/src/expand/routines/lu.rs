@@ -76,7 +76,7 @@ fn by_panels<'b>(mut rest: Array<'b>, mut origins: Array<'b>) -> [Array<'b>; 3] 
     finished.map(|list| Array::concatenate(Rows, &list))
 }
 
-/// Each trip exchanges two rows of the panel, and eliminates below the pivot.
+/// Each iteration exchanges two rows of the panel, and eliminates below the pivot.
 fn factor_panel(panel: Array<'_>) -> [Array<'_>; 3] {
     let (width, numbers) = (panel.len(Columns), panel.numbers(Rows));
     repeat(width, [panel, numbers.part(Rows, 0..width), numbers], |k, [panel, pivots, order]| {

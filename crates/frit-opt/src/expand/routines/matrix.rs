@@ -58,7 +58,7 @@ impl Array<'_> {
         self.conjugate().transpose()
     }
 
-    /// The matrix product. An outer product is written elementwise, so that it can be contracted.
+    /// The matmul. An outer product is written elementwise, so that it can be contracted.
     pub fn times(self, other: Self) -> Self {
         if self.len(Columns) == 1 {
             return self * other;

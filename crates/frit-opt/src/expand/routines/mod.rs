@@ -1,4 +1,4 @@
-//! Frit's own linear algebra and Fourier transforms.
+//! Frit's own linear algebra and FFTs.
 //!
 //! They serve small problems on every device, where the planner gives each to a thread or to a few, and problems of
 //! any size where there is no library. So each is written once, for real and complex numbers and for any batch, and

@@ -370,20 +370,24 @@ impl Array<'_> {
     }
 }
 
-/// A counted loop. The body is given the number of the trip, and keeps each carry real or complex.
+/// A counted loop. The body is given the number of the iteration, and keeps each carry real or complex.
 pub(super) fn repeat<'b, const N: usize>(
-    trips: usize,
+    iterations: usize,
     initial: [Array<'b>; N],
     body: impl FnOnce(Array<'b>, [Array<'b>; N]) -> [Array<'b>; N],
 ) -> [Array<'b>; N] {
-    match trips {
+    match iterations {
         0 => initial,
         1 => body(initial[0].scalar(DType::I32, 0.0), initial),
-        _ => leading(&iterate(&initial, |trip, _| trip.lt(trips), |trip, carries| body(trip, leading(carries)).into())),
+        _ => leading(&iterate(
+            &initial,
+            |iteration, _| iteration.lt(iterations),
+            |iteration, carries| body(iteration, leading(carries)).into(),
+        )),
     }
 }
 
-/// A loop. Both regions are given the number of the trip, and the carries.
+/// A loop. Both regions are given the number of the iteration, and the carries.
 pub(super) fn iterate<'b>(
     initial: &[Array<'b>],
     condition: impl FnOnce(Array<'b>, &[Array<'b>]) -> Array<'b>,

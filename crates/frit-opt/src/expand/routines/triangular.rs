@@ -41,8 +41,8 @@ fn factor_column(column: Array<'_>) -> Array<'_> {
     if column.is_complex() { factor.to_complex() } else { factor }
 }
 
-/// Factors a panel that starts on the diagonal. Each trip writes one column, from those before it; the columns after
-/// it are still zero, and add nothing.
+/// Factors a panel that starts on the diagonal. Each iteration writes one column, from those before it; the columns
+/// after it are still zero, and add nothing.
 pub(super) fn factor_panel(panel: Array<'_>) -> Array<'_> {
     repeat(panel.len(Columns), [panel.zeros(&panel.shape())], |j, [factor]| {
         let row = factor.at(Rows, j).adjoint();
@@ -104,7 +104,7 @@ fn solve_in_panels<'b>(a: Array<'b>, mut sides: Array<'b>, unit_diagonal: bool, 
     Array::concatenate(Rows, &solved)
 }
 
-/// Forward substitution. Each trip writes one row of the solution; the rows after it are still zero.
+/// Forward substitution. Each iteration writes one row of the solution; the rows after it are still zero.
 pub(super) fn substitute<'b>(a: Array<'b>, sides: Array<'b>, unit_diagonal: bool) -> Array<'b> {
     repeat(a.len(Rows), [sides.zeros(&sides.shape())], |j, [solution]| {
         let row = a.at(Rows, j);

@@ -23,12 +23,13 @@ pub(super) fn solve<'b>([below, on, above]: [Array<'b>; 3], sides: Array<'b>, pe
     }
 
     let (n, zeros) = (on.len(Rows), sides.zeros(&sides.shape_with(Rows, 1)));
-    let [solution, ..] = repeat(n, [sides.zeros(&sides.shape()), zeros, zeros], |trip, [solution, next, after]| {
-        let i = trip.scalar(trip.dtype(), n as f64 - 1.0) - trip;
-        let [pivot, near, far, side] = [pivots, near, far, sides].map(|x| x.at(Rows, i));
-        let x = (side - far * after - near * next) / pivot;
-        [solution.update(Rows, i, x), x, next]
-    });
+    let [solution, ..] =
+        repeat(n, [sides.zeros(&sides.shape()), zeros, zeros], |iteration, [solution, next, after]| {
+            let i = iteration.scalar(iteration.dtype(), n as f64 - 1.0) - iteration;
+            let [pivot, near, far, side] = [pivots, near, far, sides].map(|x| x.at(Rows, i));
+            let x = (side - far * after - near * next) / pivot;
+            [solution.update(Rows, i, x), x, next]
+        });
     pivots.is_zero().reduce(&[Rows], BinaryOp::Or, 0.0).spoil(solution)
 }
 

@@ -9,7 +9,7 @@ use frit_ir::{Change, Literal, OpKind, Place};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction};
 
 use super::{Ir, Lowering, VERDICT, ids};
-use crate::trace::{Access, Id, Node, Prim, Trips, layer, stacked, types};
+use crate::trace::{Access, Id, Iterations, Node, Prim, layer, stacked, types};
 
 /// The references that are written inside a node, and the verdict if anything is checked there.
 fn changed_by(node: &Node) -> Vec<Id> {
@@ -53,7 +53,12 @@ impl Lowering {
     }
 
     /// The carries are those of the scan, the stacks that it fills, and a counter.
-    pub(super) fn scan(&mut self, node: &Node, Trips { length, reverse, carries }: Trips, x: &[Ir]) -> Vec<Ir> {
+    pub(super) fn scan(
+        &mut self,
+        node: &Node,
+        Iterations { length, reverse, carries }: Iterations,
+        x: &[Ir],
+    ) -> Vec<Ir> {
         let (mut initial, stacks) = (x[..carries].to_vec(), &x[carries..]);
         for stack in &node.results[carries..] {
             initial.push(self.op(OpKind::Constant(Literal::from_bits(stack.ty.dtype, [0])), &[], stack.ty.clone()));
@@ -65,9 +70,11 @@ impl Lowering {
         initial.push(self.number(dtype, 0.0));
         let test = |this: &mut Self, state: &[Ir]| this.compare(Direction::Lt, state[counter], length as f64);
         let step = |this: &mut Self, state: &[Ir]| {
-            let ([zero, one, last], trip) = ([0, 1, length - 1].map(|n| this.number(dtype, n as f64)), state[counter]);
-            let backwards = reverse.then(|| this.op(OpKind::Binary(BinaryOp::Subtract), &[last, trip], this.ty(trip)));
-            let starts = |layer: &ArrayType| [vec![backwards.unwrap_or(trip)], vec![zero; layer.rank()]].concat();
+            let ([zero, one, last], iteration) =
+                ([0, 1, length - 1].map(|n| this.number(dtype, n as f64)), state[counter]);
+            let backwards =
+                reverse.then(|| this.op(OpKind::Binary(BinaryOp::Subtract), &[last, iteration], this.ty(iteration)));
+            let starts = |layer: &ArrayType| [vec![backwards.unwrap_or(iteration)], vec![zero; layer.rank()]].concat();
             let mut arguments = state[..carries].to_vec();
             for &stack in stacks {
                 let ty = layer(&this.ty(stack));
@@ -81,7 +88,7 @@ impl Lowering {
                 *result =
                     this.op(OpKind::DynamicUpdateSlice, &[vec![stack, update], starts(&ty)].concat(), this.ty(stack));
             }
-            next.push(this.op(OpKind::Binary(BinaryOp::Add), &[trip, one], this.ty(trip)));
+            next.push(this.op(OpKind::Binary(BinaryOp::Add), &[iteration, one], this.ty(iteration)));
             next
         };
         self.repeat(node, initial, test, step)
@@ -96,7 +103,7 @@ impl Lowering {
             };
             return self.repeat(node, x, test, |this, x| this.inline(step, x));
         }
-        // A condition can change nothing, so this test comes before the loop and ends each trip, and its answer is
+        // A condition can change nothing, so this test comes before the loop and ends each iteration, and its answer is
         // carried.
         let tested = |this: &mut Self, x: Vec<Ir>| [x.clone(), this.inline(test, &x)].concat();
         let (answer, initial) = (x.len(), tested(self, x));

@@ -4,11 +4,11 @@ use frit_ir::{DotDims, Indexing, OpKind, Precision};
 use frit_types::{ArrayType, DType, Dims, Routine, TriangularSolve};
 
 use super::{Ir, Lowering};
-use crate::trace::Product;
+use crate::trace::Contraction;
 
 impl Lowering {
-    pub(super) fn dot(&mut self, product: &Product, x: &[Ir], ty: &ArrayType) -> Ir {
-        let Product { operands: [left, right], result, is_fast } = product;
+    pub(super) fn dot(&mut self, product: &Contraction, x: &[Ir], ty: &ArrayType) -> Ir {
+        let Contraction { operands: [left, right], result, is_fast } = product;
         let places = |labels: &[usize], among: &Dims| -> Dims {
             labels.iter().filter_map(|label| among.iter().position(|other| other == label)).collect()
         };
@@ -19,7 +19,11 @@ impl Lowering {
         let [batch, contracting] = [batch, summed].map(|labels| [left, right].map(|side| places(&labels, side)));
         let precision = if *is_fast { Precision::Default } else { Precision::Highest };
         let shape = places(&order, result).iter().map(|&dim| ty.shape[dim]).collect();
-        let dot = self.op(OpKind::Dot(DotDims { batch, contracting, precision }.into()), x, ArrayType { shape, ..*ty });
+        let dot = self.op(
+            OpKind::Dot(DotDims { batch, contracting, precision, repeatable: false }.into()),
+            x,
+            ArrayType { shape, ..*ty },
+        );
         self.op(OpKind::Transpose { permutation: places(result, &order) }, &[dot], ty.clone())
     }
 

@@ -5,7 +5,7 @@ mod linalg;
 
 use std::sync::Arc;
 
-use frit_ir::{Indexing, Literal, Op, OpKind, Program, Region};
+use frit_ir::{Indexing, Op, OpKind, Program, Region};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction, Frame, Loc, Location, Locations, Routine};
 use rustc_hash::FxHashMap;
 
@@ -83,7 +83,7 @@ impl Lowering {
     }
 
     fn number(&mut self, dtype: DType, number: f64) -> Ir {
-        self.op(OpKind::Constant(Literal::from_floats(dtype, [number])), &[], ArrayType::scalar(dtype))
+        self.op(OpKind::Constant(crate::element::literal(dtype, number)), &[], ArrayType::scalar(dtype))
     }
 
     fn compare(&mut self, direction: Direction, a: Ir, number: f64) -> Ir {
@@ -172,7 +172,7 @@ impl Lowering {
             Prim::StopGradient => return x,
             Prim::Barrier { in_loops } if !in_loops && self.loop_depth > 0 => return x,
             Prim::Barrier { .. } => OpKind::Barrier,
-            Prim::Scan(trips) => return self.scan(node, trips, &x),
+            Prim::Scan(iterations) => return self.scan(node, iterations, &x),
             Prim::While => return self.while_loop(node, x),
             Prim::Cond => return self.cond(node, x[0]),
             Prim::Checkpoint => return self.inline(&node.bodies[0], &[]),

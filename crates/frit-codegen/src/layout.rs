@@ -1,0 +1,108 @@
+//! How a kernel's instances are laid on the device, and the sizes that a layout turns into numbers.
+
+use frit_kernel::{Scope, Target};
+use frit_types::Dims;
+
+/// The most axes that a kernel has.
+pub const AXES: usize = 5;
+/// The most elements of one value that a thread holds in registers.
+pub const MAX_SLOTS: usize = 64;
+/// Values up to this size are held whole by every thread of a group.
+pub const REPLICATED: usize = 4;
+/// Up to this much code, the assembler takes little longer than it takes to start.
+const SMALL_CODE: f64 = 500.0;
+
+/// A number of elements for each instance: `local`, times the tile of each axis in the set `axes`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Extent {
+    pub axes: u8,
+    pub local: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flow {
+    Out,
+    In,
+    /// A loop reads the same elements in every iteration, so they may be held in registers.
+    Invariant,
+}
+
+/// Loads or stores of global memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Access {
+    /// The stage's results, the steps for each, and the distinct elements that all of them touch.
+    pub kept: Extent,
+    pub steps: usize,
+    pub distinct: Extent,
+    /// Elements between neighbours along each axis, and along the nearest other dimension. 0 is no dependence.
+    pub strides: [u8; AXES],
+    pub local_stride: u8,
+    /// Of an element.
+    pub bytes: u8,
+    pub flow: Flow,
+}
+
+/// How a kernel's instances are laid on the device.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    /// The part of each axis that one instance takes. It divides the axis.
+    pub tile: Dims,
+    /// Threads for each instance: a power of two.
+    pub group: usize,
+    /// Threads for each block, if the program has asked for a number.
+    pub block: Option<usize>,
+}
+
+impl Layout {
+    pub fn instances(&self, axes: &[usize]) -> usize {
+        axes.iter().zip(&self.tile).map(|(size, tile)| size / tile).product()
+    }
+
+    pub fn scope(&self, target: &Target) -> Scope {
+        match self.group {
+            1 => Scope::Thread,
+            group if group <= target.max_block_threads as usize => Scope::Block,
+            _ => Scope::Grid,
+        }
+    }
+
+    /// Several groups share a block only if each fits a warp. Blocks are kept small while processors would idle.
+    pub fn block_threads(&self, axes: &[usize], target: &Target) -> usize {
+        let (warp, most) = (target.warp as usize, target.max_block_threads as usize);
+        match self.scope(target) {
+            _ if let Some(block) = self.block => block,
+            Scope::Grid => (self.group / grid_blocks(target)).max(4 * warp).min(most),
+            _ if self.group > warp => self.group,
+            _ => {
+                let share = self.instances(axes).saturating_mul(self.group) / (8 * target.processors as usize);
+                share.next_power_of_two().clamp(warp, most.min(4 * warp))
+            }
+        }
+    }
+
+    /// What a loop's time is weighed with, so that a near tie goes to less code and less repeated work. A
+    /// program of a `Grid` has no tiles that would tell how much code it takes, so it gives that itself.
+    pub fn handicap(&self, axes: &[usize], program_code: Option<f64>) -> f64 {
+        let threads = self.instances(axes).saturating_mul(self.group);
+        let copies: usize =
+            self.tile.iter().zip(axes).filter(|(tile, size)| tile < size).map(|(tile, _)| tile).product();
+        let code = 0.04 * f64::from(copies.div_ceil(self.group).ilog2())
+            + program_code.map_or(0.0, |code| 0.15 * (code / SMALL_CODE).log2().max(0.0));
+        1.0 + 0.01 * f64::from(threads.ilog2()) + code + if self.group > 1 { 0.2 } else { 0.0 }
+    }
+
+    pub fn count(&self, extent: Extent) -> usize {
+        let tiles = self.tile.iter().enumerate().filter(|(axis, _)| extent.axes & 1 << axis != 0);
+        tiles.fold(extent.local, |count, (_, &tile)| count.saturating_mul(tile))
+    }
+
+    /// How many of `count` elements each thread takes.
+    pub fn slots(&self, count: usize) -> usize {
+        if count <= REPLICATED { count } else { count.div_ceil(self.group) }
+    }
+}
+
+/// The blocks of a cooperative launch: at most one for each processor, so that all are resident.
+pub fn grid_blocks(target: &Target) -> usize {
+    1 << target.processors.ilog2()
+}

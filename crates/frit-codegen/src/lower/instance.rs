@@ -1,0 +1,284 @@
+//! Where a thread stands: its instance, its lane, and so its share of each value. Nothing here changes once it is
+//! found.
+
+use frit_ir::{Op, OpKind, Place, Value};
+use frit_kernel::{Reg, Target, Team};
+use frit_types::{Dims, Direction};
+
+use super::code::Code;
+use super::distribution::{Distribution, Packet};
+use super::{MAX_UNROLLED, Retry};
+use crate::graph::{Graph, is_view};
+use crate::index::{Coords, Index};
+use crate::layout::{Layout, MAX_SLOTS};
+use crate::machine::{self, Strategy, occupancy};
+use crate::plan::Fusion;
+use crate::plan::cost::Estimate;
+use crate::plan::labels::Labels;
+use crate::stage::Stage;
+use crate::tiling::{self, MAX_ACCUMULATORS, Sizes, Tiling};
+
+pub struct Instance<'a, 'p> {
+    pub graph: &'p Graph<'p>,
+    pub fusion: &'a Fusion<'p>,
+    pub target: &'a Target,
+    pub strategy: &'static Strategy,
+    pub retry: &'a Retry,
+    layout: &'a Layout,
+    /// How many instances there are, and the threads in a group and in a block.
+    pub count: usize,
+    pub threads: usize,
+    pub block_threads: usize,
+    /// How many neighbouring elements a thread takes, where it can.
+    pub run: usize,
+    /// The thread's number in its block and in its group, and the number of its instance.
+    pub thread: Index,
+    pub lane: Index,
+    pub number: Index,
+    /// False in the threads that are left over after the last instance.
+    pub exists: Reg,
+    /// The instance's tile along each axis.
+    position: Coords,
+    /// The matrices that the kernel keeps in fragments.
+    fragments: Vec<Fragmented>,
+    /// Whether a matmul's rows should each stay with one warp.
+    whole_rows: bool,
+}
+
+/// Along the rows and along the columns: a matrix's size, and the warps that share it.
+#[derive(Clone, Copy)]
+struct Fragmented {
+    size: [usize; 2],
+    warps: [usize; 2],
+}
+
+impl<'a, 'p> Instance<'a, 'p> {
+    /// Writes the start of a kernel.
+    pub fn locate(
+        code: &mut Code<'a>,
+        graph: &'p Graph<'p>,
+        fusion: &'a Fusion<'p>,
+        layout: &'a Layout,
+        retry: &'a Retry,
+    ) -> Self {
+        let (target, strategy) = (code.b.target, machine::strategy(code.b.target));
+        let (count, threads, block_threads) =
+            (layout.instances(&fusion.axes), layout.group, layout.block_threads(&fusion.axes, target));
+        let (thread, block) = (code.b.thread(), code.b.block());
+        let thread = code.unknown(thread, block_threads);
+        let block = code.unknown(block, (count * threads).div_ceil(block_threads));
+        let global = code.indices.combine([(block, block_threads as i64), (thread, 1)]);
+        let (number, lane) = code.indices.div_mod(global, threads);
+        let exists = if threads == 1 && strategy.guards_every_thread && !fusion.has_loop() {
+            let number = code.register(number);
+            code.b.compare_imm(Direction::Lt, number, count as i64)
+        } else {
+            code.below(number, count)
+        };
+        let number = code.register(number);
+        let number = code.unknown(number, count);
+        let tiles: Vec<usize> = fusion.axes.iter().zip(&layout.tile).map(|(size, tile)| size / tile).collect();
+        let mut instance = Self {
+            graph,
+            fusion,
+            target,
+            strategy,
+            retry,
+            layout,
+            count,
+            threads,
+            block_threads,
+            run: run_length(graph, fusion, target),
+            thread,
+            lane,
+            number,
+            exists,
+            position: code.indices.unflatten(number, &tiles),
+            fragments: vec![],
+            whole_rows: false,
+        };
+        instance.find_fragments();
+        instance
+    }
+
+    pub fn labels(&self, value: Value) -> Labels {
+        self.fusion.labels.get(&value).copied().unwrap_or_default()
+    }
+
+    /// The shape of this instance's part of a value.
+    pub fn shape(&self, value: Value) -> Dims {
+        self.shape_of(self.graph.shape(value), self.labels(value))
+    }
+
+    fn shape_of(&self, whole: &[usize], labels: Labels) -> Dims {
+        let length = |dim: usize, axis: usize| self.layout.tile[axis] * (whole[dim] / self.fusion.axes[axis]);
+        (0..whole.len()).map(|dim| labels.axis(dim).map_or(whole[dim], |axis| length(dim, axis))).collect()
+    }
+
+    /// The origin and shape of this instance's part of a value.
+    pub fn part(&self, code: &mut Code, value: Value) -> (Coords, Dims) {
+        self.part_of(code, self.graph.shape(value), self.labels(value))
+    }
+
+    pub fn part_of(&self, code: &mut Code, whole: &[usize], labels: Labels) -> (Coords, Dims) {
+        let shape = self.shape_of(whole, labels);
+        let start =
+            |dim| labels.axis(dim).map_or(Index::ZERO, |axis| code.indices.scale(self.position[axis], shape[dim]));
+        ((0..shape.len()).map(start).collect(), shape)
+    }
+
+    /// Its position among the instances that compute the same part of something with these labels.
+    pub fn among_duplicates(&self, labels: Labels) -> Coords {
+        (0..self.position.len()).filter(|&axis| labels.dim(axis).is_none()).map(|axis| self.position[axis]).collect()
+    }
+
+    /// Whether it is the first of those.
+    pub fn is_first(&self, code: &mut Code, labels: Labels) -> Reg {
+        code.are_zero(&self.among_duplicates(labels))
+    }
+
+    /// How many registers a thread can give to loop invariants, and still leave room for enough threads.
+    pub fn spare_registers(&self, estimate: &Estimate) -> usize {
+        let (target, threads) = (self.target, self.count * self.threads);
+        let enough = if self.fusion.has_loop() && self.threads > 1 { 256 } else { 1024 };
+        let resident = (threads / target.processors as usize).min(enough).max(self.block_threads);
+        occupancy::registers_each(target, resident).saturating_sub(estimate.registers as usize + 32)
+    }
+
+    pub fn team(&self) -> Team {
+        if self.threads <= self.target.warp as usize { Team::Lanes(self.threads as u32) } else { Team::Block }
+    }
+
+    /// The usual distribution of an instance's part of an array. What is shaped like the accumulators of a matmul, or
+    /// like one of their columns, lies as they do.
+    pub fn distribution(&self, shape: &[usize]) -> Distribution {
+        self.inherited(shape).unwrap_or_else(|| self.distribute(shape, self.threads, 1))
+    }
+
+    /// Over at most `lanes` lanes.
+    pub fn distribute(&self, shape: &[usize], lanes: usize, stride: usize) -> Distribution {
+        let distribution = Distribution::new(shape, lanes, stride, self.run);
+        let last = (0..shape.len())
+            .rfind(|&dim| shape[dim] > 1)
+            .filter(|_| self.strategy.lanes_follow_memory && distribution.lanes > 1);
+        match last.filter(|&dim| 4 * shape[dim] >= 3 * shape[dim].next_multiple_of(distribution.lanes)) {
+            Some(dim) => Distribution::along(shape, dim..dim + 1, distribution.lanes, stride, self.run),
+            None => distribution,
+        }
+    }
+
+    /// The most elements of a value that a thread may hold in registers.
+    pub fn max_slots(&self, distribution: &Distribution) -> usize {
+        match distribution.across {
+            0 if distribution.lanes > 1 => self.strategy.distributed_slots,
+            0 => MAX_SLOTS,
+            _ => MAX_ACCUMULATORS,
+        }
+    }
+
+    /// Whether a thread's points of a stage stand side by side in the code, with their results in registers.
+    pub fn unrolls(&self, distribution: &Distribution, cost: f64) -> bool {
+        // Fragments have no cheap way through memory.
+        let limit = if distribution.across > 0 { 4.0 * MAX_UNROLLED } else { MAX_UNROLLED };
+        distribution.slots() <= self.max_slots(distribution)
+            && (distribution.slots() <= 4 || distribution.slots() as f64 * cost <= limit)
+    }
+
+    /// This thread's unit number `n`.
+    pub fn packet(&self, code: &mut Code, distribution: &Distribution, n: Index) -> Packet {
+        let Distribution { shape, dims, lanes, stride, run, across, in_sixteens } = distribution;
+        let digits = code.indices.unflatten(n, &distribution.radices());
+        let lane = code.digit(self.lane, *stride, *lanes);
+        let unit = if *in_sixteens {
+            let ((fragment, half), (warp, row)) = (code.indices.div_mod(digits[1], 2), code.indices.div_mod(lane, 8));
+            code.indices.dot(&[fragment, warp, half, row], &[2 * lanes, 16, 8, 1])
+        } else {
+            code.indices.combine([(digits[1], *lanes as i64), (lane, 1)])
+        };
+        if *across > 0 {
+            let (place, warp) = (code.digit(self.lane, 1, *stride), code.digit(self.lane, lanes * stride, *across));
+            let column = code.indices.combine([(digits[2], 8 * *across as i64), (warp, 8), (place, 2)]);
+            let row = code.indices.unflatten(unit, &shape[..dims.end]);
+            let point = |k: i64| {
+                row.iter().copied().chain(code.indices.unflatten(column.plus(k), &shape[dims.end..])).collect()
+            };
+            return Packet { points: (0..2).map(point).collect(), valid: code.b.pred(true) };
+        }
+        let valid = code.below(unit, distribution.units());
+        let unit = code.indices.clamp(unit, 0, distribution.units() as i64 - 1);
+        let first = code.indices.scale(unit, *run);
+        let outer = code.indices.unflatten(digits[0], &shape[..dims.start]);
+        let inner = code.indices.unflatten(digits[2], &shape[dims.end..]);
+        let points = (0..*run).map(|k| {
+            let distributed = code.indices.unflatten(first.plus(k as i64), &shape[dims.clone()]);
+            outer.iter().chain(&distributed).chain(&inner).copied().collect()
+        });
+        Packet { points: points.collect(), valid }
+    }
+
+    pub fn all_packets(&self, code: &mut Code, distribution: &Distribution) -> Vec<Packet> {
+        (0..distribution.packets()).map(|n| self.packet(code, distribution, Index::of(n))).collect()
+    }
+
+    fn find_fragments(&mut self) {
+        let mut stages = vec![];
+        self.fusion.members.iter().for_each(|member| stages_inside(&member.stage, &mut stages));
+        let combines = |stage: &&&Stage| matches!(stage.op.kind, OpKind::Dot(_) | OpKind::Reduce { .. });
+        self.whole_rows = stages.iter().filter(combines).count() > 1;
+        let tiled: Vec<_> = stages.iter().filter_map(|stage| Some((stage.op, self.tiling(stage)?))).collect();
+        let accumulators = tiled
+            .iter()
+            .filter(|(_, tiling)| tiling.is_exact())
+            .map(|(_, tiling)| Fragmented { size: tiling.pass, warps: tiling.warps });
+        let is_computed = |op: &Op| {
+            let source = self.graph.behind_views(op.operands[0]);
+            stages.iter().any(|stage| !is_view(&stage.op.kind) && stage.op.results.contains(&source))
+                || stages.iter().flat_map(|stage| &stage.bodies).any(|body| body.region.params.contains(&source))
+        };
+        let fed = tiled.iter().filter(|(op, tiling)| tiling.takes_fragments() && is_computed(op));
+        let operands =
+            fed.map(|(_, tiling)| Fragmented { size: [tiling.sizes.rows, tiling.sizes.terms], warps: tiling.warps });
+        self.fragments = accumulators.chain(operands).collect();
+    }
+
+    /// The distribution of an array that is shaped like a matrix in fragments, or like one of its columns.
+    pub fn inherited(&self, shape: &[usize]) -> Option<Distribution> {
+        let count = |sizes: &[usize]| sizes.iter().product::<usize>();
+        self.fragments.iter().find_map(|&Fragmented { size: [rows, columns], warps }| {
+            let end = (1..=shape.len()).find(|&end| count(&shape[..end]) == rows)?;
+            match count(&shape[end..]) {
+                1 => Some(Distribution::rows(shape, warps[0])),
+                rest => (rest == columns).then(|| Distribution::fragments(shape, 0..end, warps)),
+            }
+        })
+    }
+
+    pub fn tiling(&self, stage: &Stage) -> Option<Tiling> {
+        let has_room = !self.retry.untiled || tiling::is_repeatable(stage.op) && !self.retry.wholly_untiled;
+        let sizes = Sizes::of(self.graph, stage.op).filter(|_| self.threads == self.block_threads && has_room)?;
+        let sizes = sizes.of_part(self.graph, stage.op, &self.shape(stage.op.results[0]));
+        Tiling::of(sizes, self.threads, self.whole_rows, self.target)
+    }
+}
+
+fn run_length(graph: &Graph, fusion: &Fusion, target: &Target) -> usize {
+    let changed = fusion.members.iter().filter(|_| fusion.has_programs()).flat_map(|member| &member.stage.op.results);
+    let buffers = fusion.inputs.keys().chain(&fusion.outputs).chain(changed);
+    let largest = buffers.max_by_key(|&&value| (graph.elements(value), graph.dtype(value).bytes()));
+    let cell = largest.map_or(4, |&value| graph.dtype(value).bytes());
+    // Stores to places of their own are not wide, and join only if neighbouring lanes have neighbouring elements.
+    let is_own =
+        |index: Value| graph.elements(index) > 1 && graph.definition(index).is_none_or(|op| !is_view(&op.kind));
+    let scatters = |stage: &Stage| match stage.op.kind {
+        OpKind::Store(_) => stage.op.operands[Place::INDICES..].iter().any(|&index| is_own(index)),
+        _ => false,
+    };
+    let bodies = fusion.members.iter().flat_map(|member| &member.stage.bodies);
+    let is_scattering = bodies.flat_map(|body| &body.stages).any(scatters);
+    if is_scattering { 1 } else { (target.vector_bytes / cell).clamp(1, 8) }
+}
+
+fn stages_inside<'a, 'p>(stage: &'a Stage<'p>, found: &mut Vec<&'a Stage<'p>>) {
+    found.push(stage);
+    stage.bodies.iter().flat_map(|body| &body.stages).for_each(|inner| stages_inside(inner, found));
+}

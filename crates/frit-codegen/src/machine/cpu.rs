@@ -1,0 +1,81 @@
+//! A CPU, planned as a GPU whose block is one warp: the lanes of its vector registers.
+//!
+//! An access is cheap only if it is contiguous or uniform. There are few registers, and an instance's arrays are about as
+//! near as those.
+
+use frit_kernel::{Space, Target};
+
+use super::walk::{Footprint, Lanes};
+use super::{Instruction, Machine, Requests, Strategy, Walk, plain_latency};
+use crate::layout::AXES;
+
+pub struct Cpu;
+
+/// Of the 16 vector registers, those that may hold totals.
+const TOTALS: usize = 12;
+/// An array of fewer elements stays in the cache however it is walked.
+const CACHED: usize = 1 << 16;
+
+const STRATEGY: Strategy = Strategy {
+    stages_tiles: false,
+    blocks_registers: true,
+    hoists_invariants: false,
+    combines_stores: false,
+    prefers_threads: false,
+    guards_every_thread: false,
+    lanes_follow_memory: true,
+    broadcasts_totals: true,
+    caches_private_arrays: true,
+    // More would be kept on the stack, and a loop over an array is as fast in less code.
+    distributed_slots: 16,
+    totals_together: TOTALS,
+    // More rows at a time may no longer fit the nearest cache, which the estimate does not see.
+    tile_margin: 1.05,
+    spill_instructions: 2.0,
+};
+
+impl Machine for Cpu {
+    fn strategy(&self) -> &'static Strategy {
+        &STRATEGY
+    }
+
+    fn requests(&self, walk: Walk, target: &Target) -> Requests {
+        let (Walk { access, axes, layout }, lanes) = (walk, target.warp as usize);
+        let is_blocked = layout.group == 1 && access.steps > 8 && walk.kept() > TOTALS;
+        let elements = if is_blocked { walk.distinct().max(walk.points() / 4) } else { walk.elements() };
+        // The lanes run along the last dimension of an elementwise stage, whatever that is to each of its arrays.
+        let is_elementwise = layout.group > 1 && access.steps == 1 && access.kept.local == 1;
+        let last = (0..axes.len().min(AXES)).rfind(|&axis| layout.tile[axis] > 1 && access.kept.axes & 1 << axis != 0);
+        let last = last.filter(|&axis| is_elementwise && layout.tile[axis] >= layout.group);
+        let stride = last.map_or_else(|| walk.nearest(), |axis| walk.stride(axis));
+
+        let Footprint { rows, span } = walk.footprint(Lanes { beside: layout.group, stride, run: 1 }, lanes, lanes);
+        let is_one_vector = rows == 1 && (span == 1 || span == lanes);
+        // Vectors that walk down the columns of a large array use half of each cache line, and nothing fetches it ahead.
+        let is_far = stride >= 64 && elements >= 32 && walk.distinct().saturating_mul(layout.instances(axes)) >= CACHED;
+        let accesses = match (is_one_vector, is_far) {
+            (false, true) => 3 * lanes,
+            (false, false) => lanes,
+            (true, true) if span > 1 => 4,
+            (true, _) => 1,
+        };
+        Requests {
+            count: elements.max(1) as f64,
+            instructions: 1.0,
+            issue: 1.5 * (accesses - 1) as f64,
+            are_repeated: true,
+        }
+    }
+
+    fn write_amplification(&self, _: Walk) -> f64 {
+        0.0
+    }
+
+    fn gather_penalty(&self, _stride: Option<usize>, is_contiguous: bool, _: &Target) -> f64 {
+        if is_contiguous { 0.2 } else { 3.0 }
+    }
+
+    fn access(&self, _cells: usize, _load: Option<Space>, _is_cooperative: bool, target: &Target) -> Instruction {
+        Instruction { issue: 1.0, latency: plain_latency(target) }
+    }
+}

@@ -1,0 +1,86 @@
+//! A GPU: many threads with many registers, whose accesses coalesce within a warp.
+
+use frit_kernel::{SECTOR_BYTES, Space, Target};
+
+use super::walk::{Footprint, Lanes};
+use super::{Instruction, Machine, Requests, Strategy, Walk, plain_latency};
+use crate::layout::{AXES, Flow, MAX_SLOTS};
+
+pub struct Gpu;
+
+const STRATEGY: Strategy = Strategy {
+    stages_tiles: true,
+    blocks_registers: false,
+    hoists_invariants: true,
+    combines_stores: true,
+    prefers_threads: true,
+    guards_every_thread: true,
+    lanes_follow_memory: false,
+    broadcasts_totals: false,
+    caches_private_arrays: false,
+    distributed_slots: MAX_SLOTS,
+    totals_together: usize::MAX,
+    tile_margin: 1.0,
+    spill_instructions: 8.0,
+};
+
+impl Machine for Gpu {
+    fn strategy(&self) -> &'static Strategy {
+        &STRATEGY
+    }
+
+    fn requests(&self, walk: Walk, target: &Target) -> Requests {
+        let Walk { access, axes, layout } = walk;
+        // A short axis that no other continues.
+        let is_broken_off = |axis: usize| {
+            let mut others = walk.tiled_axes().map(|axis| walk.stride(axis)).filter(|&stride| stride > 1).peekable();
+            axes[axis] < 8 && others.peek().is_some() && others.all(|stride| stride > axes[axis])
+        };
+        let contiguous = || walk.tiled_axes().filter(|&axis| walk.stride(axis) == 1);
+        let is_uneven = contiguous().any(|axis| is_broken_off(axis) && !axes[axis].is_multiple_of(4));
+        let (is_narrow, stride) = (access.bytes < 4, walk.nearest());
+        let fits = |&run: &usize| !is_uneven && stride == 1 && walk.distinct().is_multiple_of(run * layout.group);
+        let run = [8, 4].into_iter().skip(usize::from(!is_narrow)).find(fits).unwrap_or(1);
+
+        // A group's lanes are neighbours only as far as its tile is wide.
+        let narrow = contiguous().filter(|&axis| layout.tile[axis] < axes[axis] || is_broken_off(axis));
+        let beside = narrow.map(|axis| layout.tile[axis].div_ceil(run)).fold(layout.group, usize::min);
+        let (warp, line) = (target.warp as usize, target.warp as usize * if is_narrow { 2 } else { 1 });
+        let Footprint { rows, span } = walk.footprint(Lanes { beside, stride, run }, warp, line);
+        Requests {
+            count: (walk.elements() / run).max(1) as f64,
+            instructions: 2.0,
+            issue: 3.0 * (rows * span.div_ceil(line)) as f64,
+            // Those of an invariant are made once, before the loop.
+            are_repeated: access.flow != Flow::Invariant,
+        }
+    }
+
+    /// Memory reads and writes a whole sector for each run. An instance that has the run to itself can collect those of
+    /// several iterations.
+    fn write_amplification(&self, walk: Walk) -> f64 {
+        let (Walk { access, axes, layout }, run) = (walk, usize::from(walk.access.local_stride));
+        let is_shared = |axis: usize| (1..run).contains(&walk.stride(axis)) && layout.tile[axis] < axes[axis];
+        let is_short = access.flow == Flow::Out && run * usize::from(access.bytes) < SECTOR_BYTES;
+        if !is_short || !(0..axes.len().min(AXES)).any(is_shared) {
+            return 0.0;
+        }
+        walk.distinct() as f64 * layout.instances(axes) as f64 * (2 * SECTOR_BYTES) as f64 / run as f64
+    }
+
+    fn gather_penalty(&self, stride: Option<usize>, _is_contiguous: bool, target: &Target) -> f64 {
+        stride.map_or(1.0, |stride| stride.min(target.warp as usize) as f64)
+    }
+
+    fn access(&self, cells: usize, load: Option<Space>, is_cooperative: bool, target: &Target) -> Instruction {
+        let costs = &target.costs;
+        let latency = match load {
+            None => plain_latency(target),
+            // After a grid barrier, nothing is left in a processor's own cache.
+            Some(Space::Global { writable: true, .. }) if is_cooperative => costs.load,
+            Some(Space::Global { .. }) => costs.load / 6.0,
+            Some(_) => costs.shuffle,
+        };
+        Instruction { issue: 3.0 + cells as f64, latency }
+    }
+}

@@ -1,0 +1,81 @@
+//! The way that the lanes of a warp take through an array, which decides how well their accesses coalesce.
+
+use crate::layout::{AXES, Access, Layout, MAX_SLOTS};
+
+/// One access under one layout.
+#[derive(Clone, Copy)]
+pub struct Walk<'a> {
+    pub access: &'a Access,
+    pub axes: &'a [usize],
+    pub layout: &'a Layout,
+}
+
+/// What a warp touches at once: `rows` runs of memory that are far apart, each `span` elements long.
+pub struct Footprint {
+    pub rows: usize,
+    pub span: usize,
+}
+
+/// How the lanes of one group lie.
+pub struct Lanes {
+    /// How many are neighbours, and the elements between those.
+    pub beside: usize,
+    pub stride: usize,
+    /// The elements that each takes at once.
+    pub run: usize,
+}
+
+impl Walk<'_> {
+    /// The distinct elements that an instance touches.
+    pub fn distinct(self) -> usize {
+        self.layout.count(self.access.distinct)
+    }
+
+    /// The results of an instance, and the points of one thread.
+    pub fn kept(self) -> usize {
+        self.layout.count(self.access.kept)
+    }
+
+    pub fn points(self) -> usize {
+        self.layout.slots(self.kept().saturating_mul(self.access.steps))
+    }
+
+    /// The elements that a thread accesses. It has each only once if its results fit its registers.
+    pub fn elements(self) -> usize {
+        match self.layout.group {
+            1 if self.kept() <= MAX_SLOTS => self.distinct(),
+            1 => self.points(),
+            _ => self.layout.slots(self.distinct()).max(self.points() / 2),
+        }
+    }
+
+    /// The axes along which an instance has several elements of the array.
+    pub fn tiled_axes(self) -> impl Iterator<Item = usize> {
+        (0..self.axes.len().min(AXES)).filter(move |&axis| self.layout.tile[axis] > 1 && self.stride(axis) > 0)
+    }
+
+    pub fn stride(self, axis: usize) -> usize {
+        self.access.strides[axis].into()
+    }
+
+    /// The least distance between two elements of an instance, or 0 if it has only one.
+    pub fn nearest(self) -> usize {
+        let local = Some(usize::from(self.access.local_stride)).filter(|&stride| stride > 0);
+        self.tiled_axes().map(|axis| self.stride(axis)).chain(local).min().unwrap_or(0)
+    }
+
+    /// The lanes of a warp run first over a group, then over the axes from the last. Elements that are a cache `line`
+    /// apart count as different rows.
+    pub fn footprint(self, Lanes { beside, stride, run }: Lanes, warp: usize, line: usize) -> Footprint {
+        let (tile, own) = (&self.layout.tile, [(beside, stride * run), (self.layout.group / beside, line)]);
+        let split =
+            (0..self.axes.len()).rev().map(|axis| (self.axes[axis] / tile[axis], self.stride(axis) * tile[axis]));
+        let (mut lanes, mut rows, mut span) = (warp, 1, run);
+        for (count, stride) in own.into_iter().chain(split) {
+            let taken = count.min(lanes);
+            lanes = lanes.div_ceil(taken);
+            if stride < line { span += (taken - 1) * stride } else { rows *= taken }
+        }
+        Footprint { rows, span }
+    }
+}

@@ -1,0 +1,117 @@
+//! The passes over a freshly lowered kernel.
+//!
+//! To add one, write it in a file of its own, put it in [`PASSES`], and give it a folder of its name in `tests/passes`.
+//! Each `.kernel` file there is a [`Draft`], and has a snapshot of what the pass makes of it.
+
+mod barriers;
+mod combine;
+mod divide;
+mod draft;
+mod hoist_loads;
+mod occupancy;
+mod params;
+mod pipeline;
+mod poll;
+mod prefetch;
+mod prune;
+mod shared;
+#[cfg(test)]
+mod tests;
+mod unroll;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use frit_kernel::{Stmt, Target, Ty};
+use frit_types::{Error, Result};
+
+pub use self::barriers::BOUNDARY;
+pub use self::draft::{Alternating, Draft};
+use self::prefetch::Distance;
+use crate::trace::{Culprit, Trace};
+
+struct Pass {
+    name: &'static str,
+    /// Whether a kernel is correct without it, if only slower.
+    is_optional: bool,
+    phase: Phase,
+    run: fn(&mut Draft, &Target),
+}
+
+/// A fusion may be lowered several times, and only some of its drafts get as far as each phase.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    /// Every attempt. It is abandoned if the tiles of its matmuls do not fit shared memory.
+    Allocate,
+    /// Each layout that is a candidate. The kernel is correct afterwards.
+    Synchronise,
+    /// A copy of each candidate, so that it is judged about as it would run.
+    Preview,
+    /// The layout that was chosen.
+    Tune,
+}
+
+const fn required(phase: Phase, name: &'static str, run: fn(&mut Draft, &Target)) -> Pass {
+    Pass { name, is_optional: false, phase, run }
+}
+
+const fn optional(phase: Phase, name: &'static str, run: fn(&mut Draft, &Target)) -> Pass {
+    Pass { name, is_optional: true, phase, run }
+}
+
+/// In the order in which they run.
+const PASSES: &[Pass] = &[
+    // Lowering writes every value to an array too, and only this finds out which arrays are needed.
+    required(Phase::Allocate, "prune", |draft, _| prune::prune(draft)),
+    // Before allocation, because it multiplies the size of tiles.
+    optional(Phase::Allocate, "software-pipeline", pipeline::pipeline),
+    required(Phase::Allocate, "allocate-shared", shared::allocate),
+    // Before spilling, after which an array of one block would look like one of the whole grid.
+    required(Phase::Synchronise, "place-barriers", barriers::place_barriers),
+    required(Phase::Synchronise, "spill-shared", shared::spill),
+    optional(Phase::Preview, "prefetch-next", |draft, target| prefetch::prefetch(draft, target, Distance::Next)),
+    optional(Phase::Tune, "prefetch", |draft, target| prefetch::prefetch(draft, target, Distance::Enough)),
+    optional(Phase::Tune, "hoist-loads", hoist_loads::hoist_loads),
+    optional(Phase::Tune, "combine-stores", combine::combine_stores),
+    optional(Phase::Tune, "overlap-divisions", divide::overlap_divisions),
+    // The last two, which only change loops, leave dead code.
+    optional(Phase::Tune, "prune-loops", |draft, _| prune::prune_loops(draft)),
+    optional(Phase::Tune, "choose-occupancy", occupancy::choose_occupancy),
+    // After all that adds loops or changes their lengths.
+    required(Phase::Tune, "place-polls", poll::place_polls),
+    required(Phase::Tune, "number-params", params::number_params),
+];
+
+/// Runs passes as a [`Trace`] asks.
+#[derive(Clone, Copy)]
+pub struct Runner<'a> {
+    pub target: &'a Target,
+    pub trace: &'a Trace,
+    /// The names of optional passes to leave out.
+    pub skipped: &'a [&'static str],
+}
+
+impl Runner<'_> {
+    pub fn run(&self, phase: Phase, draft: &mut Draft) -> Result<()> {
+        let mut passes = PASSES.iter().filter(|pass| pass.phase == phase && !self.skipped.contains(&pass.name));
+        passes.try_for_each(|pass| {
+            self.run_one(pass, draft).map_err(|fault| {
+                self.trace.blame(Culprit { pass: pass.name, is_optional: pass.is_optional });
+                self.trace.keep_history("fault", &draft.history);
+                Error::Bug(format!("the pass `{}`: {}", pass.name, fault.finding()))
+            })
+        })
+    }
+
+    fn run_one(&self, pass: &Pass, draft: &mut Draft) -> Result<()> {
+        let run = AssertUnwindSafe(|| (pass.run)(draft, self.target));
+        self.trace.time(pass.name, || catch_unwind(run)).map_err(|panic| Error::from_panic(&*panic))?;
+        if self.trace.broken.as_deref() == Some(pass.name) {
+            let undefined = draft.kernel.regs.push(Ty::Pred);
+            draft.kernel.body.push(Stmt::Check { inside: undefined, origin: 0 });
+        }
+        if self.trace.keeps_text {
+            draft.remember(pass.name);
+        }
+        if self.trace.verifies { frit_kernel::verify_code(&draft.kernel, self.target) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,164 @@
+//! Says why a loop did not get a narrower scope, and why a kernel ends where it does.
+
+use std::fmt;
+
+use frit_ir::{Op, OpKind, Value};
+use frit_kernel::{Fallback, Remark, Scope};
+
+use super::Fusion;
+use crate::graph::{Graph, is_view};
+use crate::layout::{Layout, MAX_SLOTS};
+use crate::stage::Stage;
+
+/// Why a loop stays on the host.
+#[derive(Clone, Copy)]
+pub enum Obstacle {
+    HostOnly,
+    TooMuchCode,
+    TooManyArrays,
+    Slower,
+    Requested,
+    Oversized,
+    /// A kernel that runs the programs of a `Grid` runs nothing else.
+    Programs,
+}
+
+impl Obstacle {
+    pub fn fallback(self) -> Option<Fallback> {
+        match self {
+            Self::TooManyArrays => Some(Fallback::TooManyArrays),
+            Self::Oversized => Some(Fallback::ReplannedLoop),
+            _ => None,
+        }
+    }
+}
+
+/// Why a kernel's last stage did not join the kernel that needs it.
+#[derive(Clone, Copy, Default)]
+pub enum Boundary {
+    /// Nothing in the region needs it.
+    #[default]
+    End,
+    Host(&'static str),
+    InPlace,
+    Refused(Obstacle),
+}
+
+impl Boundary {
+    pub fn fallback(self) -> Option<Fallback> {
+        match self {
+            Self::Refused(Obstacle::Oversized) => Some(Fallback::ReplannedFusion),
+            Self::Refused(obstacle) => obstacle.fallback(),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Boundary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::End => "its results leave the function, or a loop or branch on the host",
+            Self::Host(op) => return write!(f, "a `{op}` on the host comes before what needs its results"),
+            Self::InPlace => "the next kernel updates one of its arrays in place",
+            Self::Refused(Obstacle::TooMuchCode) => "one kernel would be too much code",
+            Self::Refused(Obstacle::TooManyArrays) => "one kernel would take too many arrays",
+            Self::Refused(Obstacle::Oversized) => "one kernel overflowed the registers or memory of a processor",
+            Self::Refused(Obstacle::Programs) => "a Pallas kernel, or one of attention, is fused with nothing else",
+            Self::Refused(Obstacle::Requested) => "fusion is turned off",
+            Self::Refused(Obstacle::Slower | Obstacle::HostOnly) => "separate kernels are estimated to be faster",
+        })
+    }
+}
+
+/// The stages inside a loop, at any depth.
+fn inside<'a, 'p>(stage: &'a Stage<'p>) -> Vec<&'a Stage<'p>> {
+    let direct = stage.bodies.iter().flat_map(|body| &body.stages).filter(|inner| !is_view(&inner.op.kind));
+    direct.flat_map(|inner| [inner].into_iter().chain(inside(inner))).collect()
+}
+
+fn remark(stage: &Stage, scope: &str, why: String, culprit: Option<&Op>) -> Remark {
+    Remark { subject: stage.op.loc, text: format!("runs at {scope} scope: {why}"), cause: culprit.map(|op| op.loc) }
+}
+
+pub fn on_host(stage: &Stage, obstacle: Obstacle) -> Remark {
+    let stages = inside(stage);
+    let (why, culprit) = match obstacle {
+        Obstacle::HostOnly | Obstacle::Programs => match stages
+            .iter()
+            .find(|inner| inner.host_only && !matches!(inner.op.kind, OpKind::While | OpKind::Case))
+        {
+            Some(inner) if let OpKind::Grid { .. } = inner.op.kind => {
+                ("it launches a Pallas kernel, or one of attention".into(), Some(inner.op))
+            }
+            Some(inner) if inner.op.kind == OpKind::Barrier => {
+                ("no kernel crosses its optimization barrier (from `jax.checkpoint`, perhaps)".into(), Some(inner.op))
+            }
+            Some(inner) if let OpKind::Call(call) = &inner.op.kind => {
+                (format!("its `{}` is a call to {}", call.problem.name(), call.library), Some(inner.op))
+            }
+            inner => ("it calls the host".into(), inner.map(|inner| inner.op)),
+        },
+        Obstacle::TooMuchCode => ("its body is too much code for one kernel".into(), None),
+        Obstacle::TooManyArrays => ("it uses more arrays than one kernel can take".into(), None),
+        Obstacle::Requested => ("fusion is turned off".into(), None),
+        Obstacle::Oversized => ("as one kernel it overflowed the registers or memory of a processor".into(), None),
+        Obstacle::Slower => {
+            let points = |inner: &&&Stage| inner.space.iter().product::<usize>();
+            let op = stages.iter().max_by_key(points).map_or(stage.op, |inner| inner.op);
+            (
+                format!("separate kernels are estimated to be faster, given the size of its `{}`", op.kind.name()),
+                Some(op),
+            )
+        }
+    };
+    remark(stage, "host", why, culprit)
+}
+
+/// One remark for each outermost loop of a kernel that is wider than thread scope.
+pub fn in_kernel(graph: &Graph, fusion: &Fusion, layout: &Layout, scope: Scope) -> Vec<Remark> {
+    let loops = fusion.members.iter().rev().map(|member| &member.stage).filter(|stage| stage.op.kind == OpKind::While);
+    let explain = |stage| {
+        let (why, culprit) = why_wide(graph, fusion, layout, stage);
+        remark(stage, scope.name(), why, culprit)
+    };
+    loops.filter(|_| scope != Scope::Thread).map(explain).collect()
+}
+
+fn why_wide<'p>(graph: &Graph, fusion: &Fusion, layout: &Layout, stage: &Stage<'p>) -> (String, Option<&'p Op>) {
+    let stages = inside(stage);
+    let part = |value: Value| -> Vec<usize> {
+        let labels = fusion.labels.get(&value).copied().unwrap_or_default();
+        let size = |(dim, &size): (usize, &usize)| {
+            labels.axis(dim).map_or(size, |axis| size / fusion.axes[axis] * layout.tile[axis])
+        };
+        graph.shape(value).iter().enumerate().map(size).collect()
+    };
+    // Scan outputs are left out: they stay in memory at any scope.
+    let made = stages.iter().filter(|inner| inner.transfers.is_empty()).map(|inner| inner.op);
+    let sized = made.filter_map(|op| Some((part(*op.results.first()?), op)));
+    let Some((shape, largest)) = sized.max_by_key(|(shape, _)| shape.iter().product::<usize>()) else {
+        return ("several threads for each instance are estimated to be faster".into(), None);
+    };
+    let (count, longest) = (shape.iter().product::<usize>(), shape.iter().copied().max().unwrap_or(1));
+    let varies = |value: Value| !stage.captured.contains(&value) && graph.literal(value).is_none();
+    let mixes = |inner: &&&Stage| {
+        inner.reads.iter().filter(|read| varies(read.value)).any(|read| {
+            let mut dims = graph.shape(read.value).iter().zip(&read.dims);
+            dims.any(|(&size, source)| size == longest && source.is_none_or(|dim| dim >= inner.kept))
+        })
+    };
+    match stages.iter().find(mixes).filter(|_| longest > 1 && layout.instances(&fusion.axes) == 1) {
+        Some(inner) => {
+            let name = inner.op.kind.name();
+            (
+                format!("its `{name}` mixes the {longest} elements of a dimension, so they are not independent"),
+                Some(inner.op),
+            )
+        }
+        None if count > MAX_SLOTS => (
+            format!("an instance has {count} elements of its `{}`, too many for one thread", largest.kind.name()),
+            Some(largest),
+        ),
+        None => ("several threads for each instance are estimated to be faster".into(), None),
+    }
+}

@@ -1,0 +1,117 @@
+//! Finding and opening the devices that the settings name.
+
+mod simulated;
+pub mod wheels;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Once, OnceLock};
+
+use frit_compile::{AssemblerChoice, DeviceChoice, Settings};
+use frit_cpu::CpuDevice;
+use frit_cuda::{AssemblerSettings, Card, CudaDevice};
+use frit_kernel::Target;
+use frit_runtime::{Device, Pool};
+use frit_types::{Error, Result};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::simulated::Simulated;
+
+/// A device that takes nothing from the machine until it is opened.
+pub struct Found {
+    /// For a GPU, the number that CUDA gives it.
+    pub id: i32,
+    pub kind: String,
+    pub target: Target,
+    pub memory: Option<usize>,
+    open: Box<dyn Fn() -> Result<Arc<dyn Device>> + Send + Sync>,
+}
+
+impl Found {
+    pub fn open(&self) -> Result<Pool> {
+        let device = (self.open)()?;
+        tracing::info!("using device {}: {}", self.id, self.kind);
+        Ok(Pool::new(device))
+    }
+
+    fn ready(id: i32, device: impl Device + 'static) -> Self {
+        let (kind, target, memory) = (device.kind().into(), device.target().clone(), device.memory());
+        let device: Arc<dyn Device> = Arc::new(device);
+        Self { id, kind, target, memory: memory.map(|(_, total)| total), open: Box::new(move || Ok(device.clone())) }
+    }
+}
+
+/// The devices that the settings name: one or more. `nvidia_wheels` are the folders of NVIDIA's wheels.
+pub fn find(settings: &Settings, nvidia_wheels: &[PathBuf]) -> Result<Vec<Found>> {
+    start_log(settings);
+    let assembler = assembler_settings(settings, nvidia_wheels);
+    let cpu = || Ok(vec![Found::ready(0, CpuDevice::new()?)]);
+    let simulate = |id| Found::ready(id, Simulated::new(Target::nvidia(settings.target), assembler.clone()));
+    match settings.device {
+        DeviceChoice::Cpu => cpu(),
+        DeviceChoice::Sim => Ok((0..settings.simulated_devices.into()).map(simulate).collect()),
+        DeviceChoice::Auto | DeviceChoice::Gpu => match gpus(&assembler) {
+            Ok(gpus) => Ok(gpus),
+            Err(why) if settings.device == DeviceChoice::Gpu => {
+                Err(Error::Device(format!("FRIT_DEVICE=gpu, but no GPU can be used: {why}")))
+            }
+            Err(why) if settings.strict => Err(Error::Device(format!(
+                "no GPU can be used, and with FRIT_STRICT=1 the CPU needs FRIT_DEVICE=cpu: {why}"
+            ))),
+            Err(why) => {
+                static NOTICE: Once = Once::new();
+                NOTICE.call_once(|| eprintln!("frit: running on the CPU (FRIT_DEVICE=cpu hides this notice): {why}"));
+                cpu()
+            }
+        },
+    }
+}
+
+/// Opens the first device that the settings name.
+pub fn open(settings: &Settings, nvidia_wheels: &[PathBuf]) -> Result<Pool> {
+    find(settings, nvidia_wheels)?[0].open()
+}
+
+/// Where arrays are kept that belong to a GPU, but are not to take its memory.
+pub fn host_memory() -> Result<&'static Pool> {
+    static HOST: OnceLock<Result<Pool>> = OnceLock::new();
+    HOST.get_or_init(|| Ok(Pool::new(Arc::new(CpuDevice::new()?)))).as_ref().map_err(Error::clone)
+}
+
+fn gpus(assembler: &AssemblerSettings) -> Result<Vec<Found>> {
+    let cards = Card::all()?;
+    // An only card is sure to be used, and if it cannot be opened there is still time to choose the CPU.
+    if let [card] = &cards[..] {
+        return Ok(vec![Found::ready(card.ordinal, CudaDevice::on(card, assembler)?)]);
+    }
+    let unopened = |card: Card| {
+        let (id, kind, target, memory) = (card.ordinal, card.kind.clone(), card.target.clone(), Some(card.memory));
+        let assembler = assembler.clone();
+        Found { id, kind, target, memory, open: Box::new(move || Ok(Arc::new(CudaDevice::on(&card, &assembler)?))) }
+    };
+    Ok(cards.into_iter().map(unopened).collect())
+}
+
+pub fn assembler_settings(settings: &Settings, nvidia_wheels: &[PathBuf]) -> AssemblerSettings {
+    let choice = match settings.assembler {
+        AssemblerChoice::Auto => frit_cuda::AssemblerChoice::Auto,
+        AssemblerChoice::Ptxas => frit_cuda::AssemblerChoice::Ptxas,
+        AssemblerChoice::Driver => frit_cuda::AssemblerChoice::Driver,
+    };
+    AssemblerSettings {
+        choice,
+        ptxas: settings.ptxas.clone(),
+        wheels: nvidia_wheels.into(),
+        strict: settings.strict,
+        patience: settings.patience,
+    }
+}
+
+pub fn start_log(settings: &Settings) {
+    if !settings.log.is_empty() {
+        let filter: Targets = settings.log.iter().cloned().collect();
+        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+        // A process that already has a subscriber keeps it.
+        _ = tracing_subscriber::registry().with(filter).with(lines).try_init();
+    }
+}
