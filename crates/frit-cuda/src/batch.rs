@@ -89,6 +89,11 @@ impl Batcher {
         self.between_batches(|| Ok(()))
     }
 
+    /// The same, but a failure is left for a later call to report.
+    pub fn submit(&self) {
+        lock(&self.state).submit(&self.queue);
+    }
+
     /// Flushes, and lets nothing else be submitted until `action` is done.
     pub fn between_batches(&self, action: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut state = lock(&self.state);

@@ -50,6 +50,8 @@ struct Shared {
     /// All the device's memory, as it was when the pool was made.
     device_bytes: usize,
     state: Mutex<State>,
+    /// Held while a quarantine ends, when its memory is neither in it nor idle.
+    ending: Mutex<()>,
     constants: AllConstants,
     interrupts: Interrupts,
 }
@@ -61,10 +63,10 @@ pub struct Pool(Arc<Shared>);
 impl Pool {
     /// Takes no memory until a buffer is asked for.
     pub fn new(device: Arc<dyn Device>) -> Self {
-        let (constants, interrupts) = Default::default();
+        let (ending, constants, interrupts) = Default::default();
         let state = Mutex::new(State { blocks: Blocks::new(&device), ..State::default() });
         let device_bytes = device.memory().map_or(usize::MAX, |(_, total)| total);
-        Self(Arc::new(Shared { device, device_bytes, state, constants, interrupts }))
+        Self(Arc::new(Shared { device, device_bytes, state, ending, constants, interrupts }))
     }
 
     pub fn device(&self) -> &dyn Device {
@@ -109,7 +111,7 @@ impl Pool {
         self.start_sweeper(&mut state);
         if state.blocks.has_idle(size) || !state.quarantine.is_too_large(self.0.device_bytes) {
             match state.blocks.take(&self.0.device, size) {
-                Err(Error::OutOfMemory(_)) if state.quarantine.arrays() > 0 => {}
+                Err(Error::OutOfMemory(_)) if self.device().streams().is_some() => {}
                 outcome => return outcome,
             }
         }
@@ -126,6 +128,7 @@ impl Pool {
 
     /// Waits for all streams, and makes idle what was in quarantine before that. If the wait fails, it stays there.
     fn end_quarantine(&self) {
+        let ending = lock(&self.0.ending);
         let held = mem::take(&mut self.state().quarantine);
         let Some(streams) = self.device().streams().filter(|_| held.arrays() > 0) else { return };
         let is_safe = streams.wait_for_all().is_ok();
@@ -133,7 +136,7 @@ impl Pool {
         if is_safe {
             held.blocks.into_iter().for_each(|block| state.blocks.put_back(block));
             // A lender's own code runs when it is dropped.
-            drop(state);
+            drop((state, ending));
             drop(held.lenders);
         } else {
             state.quarantine.absorb(held);
