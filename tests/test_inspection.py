@@ -57,6 +57,37 @@ def test_a_profile_times_every_launch_and_spares_donated_arguments():
     assert "GB/s" in repr(plan) and x[0] == 1
 
 
+def test_a_profile_times_library_calls_and_copies():
+    def solve(a, x):
+        return jnp.linalg.cholesky(a), x.at[3].set(1.0)
+
+    plan = frit.profile(solve, jnp.eye(100), jnp.zeros((64, 4096)))
+    (copy,) = (copy for copy in plan.copies if copy.array == "f32[64,4096]")
+    assert copy.runs == 1 and copy.bandwidth == pytest.approx(2 * 64 * 4096 * 4 / copy.seconds)
+    assert "copy of f32[64,4096]" in repr(plan)
+    assert len(plan.calls) == sum(" is a call to " in note for note in plan.notes) > 0
+    for call in plan.calls:
+        assert call.runs == 1 and call.seconds > 0 and f"{call.library}: {call.name}" in repr(plan)
+        assert call.source == (f"{__file__}:{solve.__code__.co_firstlineno + 1}",)
+    assert not frit.explain(solve, jnp.eye(100), jnp.zeros((64, 4096))).copies
+
+
+def test_a_predicted_time_follows_the_work_and_is_unknown_where_data_decides():
+    def predicted(function, size):
+        (kernel,) = frit.explain(function, jax.ShapeDtypeStruct((size,), "f")).kernels
+        return kernel.predicted_seconds
+
+    def counted(steps):
+        return lambda x: lax.fori_loop(0, steps, lambda _, x: jnp.sin(x), x)
+
+    assert predicted(jnp.negative, 1 << 28) == pytest.approx(4 * predicted(jnp.negative, 1 << 26), rel=0.05)
+    assert predicted(counted(40_000), 1024) == pytest.approx(4 * predicted(counted(10_000), 1024), rel=0.05)
+    # No memory moves 2 GiB in 100 µs, and any does in 10 s.
+    assert 1e-4 < predicted(jnp.negative, 1 << 28) < 10
+    assert predicted(jax.vmap(lambda x: lax.while_loop(lambda x: x < 9, jnp.exp, x)), 1024) is None
+    assert "predicted µs" in repr(frit.profile(jnp.negative, X))
+
+
 def test_running_out_of_memory_names_the_arrays_and_their_lines():
     def outer(x):
         return lax.optimization_barrier(jnp.sin(x))[:, None] * x

@@ -30,12 +30,39 @@ class Kernel:
     """PTX for a GPU, real or simulated; Cranelift IR for the CPU."""
     boundary: str
     """Why its last operation was not fused into what follows. The wording may change."""
+    predicted_seconds: float | None
+    """The time that the planner's model of the machine expects of one launch; ``None`` if data decides."""
     runs: int | None
     """How often one call launched it. Only ``profile`` knows this and the next two."""
     seconds: float | None
     """The time of all those launches."""
     bandwidth: float | None
     """Bytes in a second, if each launch reads or writes each of its arrays once and whole."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A problem that is handed to a library."""
+
+    name: str
+    library: str
+    source: Sequence[str]
+    runs: int | None
+    """How often one call of the function made it. Only ``profile`` knows this and the next."""
+    seconds: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """A copy of an array that was to be updated in place, and that something else still needed."""
+
+    array: str
+    """Its type, such as ``f32[8,128]``."""
+    source: Sequence[str]
+    runs: int
+    seconds: float
+    bandwidth: float | None
+    """Bytes read and written in a second."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,6 +73,9 @@ class Explanation:
     device: str
     kernels: Sequence[Kernel]
     """In the order of their first launches. A kernel that is launched from several places appears once."""
+    calls: Sequence[Call]
+    copies: Sequence[Copy]
+    """Only ``profile`` knows which copies are made."""
     launches: int | None
     """The most kernels, library calls and copies in one call when no error callback fires; ``None`` if data decides."""
     notes: Sequence[str]
@@ -76,8 +106,11 @@ class Explanation:
         )
 
     def _rows(self) -> list[list[str]]:
-        cells = [_cells(kernel) for kernel in self.kernels]
-        return [list(cells[0]), *(list(row.values()) for row in cells)] if cells else []
+        rows = [_kernel_cells(kernel) for kernel in self.kernels]
+        rows += [_cells(f"{call.library}: {call.name}", call) for call in self.calls if call.runs is not None]
+        rows += [_cells(f"copy of {copy.array}", copy) for copy in self.copies]
+        columns = [column for column in _COLUMNS if any(column in row for row in rows)]
+        return [columns, *([row.get(column, "-") for column in columns] for row in rows)] if rows else []
 
     def _remarks(self) -> list[str]:
         ends: dict[str, list[str]] = {}
@@ -91,6 +124,10 @@ class Explanation:
 
 _STAGES_SHOWN = 4
 _LINES_SHOWN = 3
+_COLUMNS = (
+    *("kernel", "runs", "µs", "µs each", "predicted µs", "GB/s"),
+    *("scope", "threads", "largest block", "registers", "shared", "local", "occupancy", "source"),
+)
 
 
 def _count(number: int, one: str, many: str) -> str:
@@ -102,29 +139,35 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def _cells(kernel: Kernel) -> dict[str, str]:
-    def shown(number: float | None, form: str = "", unit: float = 1) -> str:
-        return "-" if number is None else format(number if unit == 1 else number / unit, form)
+def _shown(number: float | None, form: str = "", unit: float = 1) -> str:
+    return "-" if number is None else format(number if unit == 1 else number / unit, form)
 
-    source = [os.path.basename(line) for line in kernel.source[:_LINES_SHOWN]]
-    if len(kernel.source) > _LINES_SHOWN:
-        source.append(f"{len(kernel.source) - _LINES_SHOWN} more")
-    measured = {
-        "runs": shown(kernel.runs),
-        "µs": shown(kernel.seconds, ".1f", 1e-6),
-        "GB/s": shown(kernel.bandwidth, ".1f", 1e9),
+
+def _cells(name: str, step: Kernel | Call | Copy) -> dict[str, str]:
+    source = [os.path.basename(line) for line in step.source[:_LINES_SHOWN]]
+    if len(step.source) > _LINES_SHOWN:
+        source.append(f"{len(step.source) - _LINES_SHOWN} more")
+    cells = {"kernel": name, "source": ", ".join(source)}
+    if step.runs is None or step.seconds is None:
+        return cells
+    return cells | {
+        "runs": _shown(step.runs),
+        "µs": _shown(step.seconds, ".1f", 1e-6),
+        "µs each": _shown(step.seconds / step.runs if step.runs else None, ".1f", 1e-6),
+        "GB/s": _shown(None if isinstance(step, Call) else step.bandwidth, ".1f", 1e9),
     }
-    return {
-        "kernel": kernel.name,
-        **({} if kernel.runs is None else measured),
+
+
+def _kernel_cells(kernel: Kernel) -> dict[str, str]:
+    return _cells(kernel.name, kernel) | {
+        "predicted µs": _shown(kernel.predicted_seconds, ".1f", 1e-6),
         "scope": kernel.scope,
         "threads": f"{kernel.blocks} x {kernel.block_threads}",
-        "largest block": shown(kernel.max_threads),
-        "registers": shown(kernel.registers),
-        "shared": shown(kernel.shared_bytes),
-        "local": shown(kernel.local_bytes),
-        "occupancy": shown(kernel.occupancy, ".0%"),
-        "source": ", ".join(source),
+        "largest block": _shown(kernel.max_threads),
+        "registers": _shown(kernel.registers),
+        "shared": _shown(kernel.shared_bytes),
+        "local": _shown(kernel.local_bytes),
+        "occupancy": _shown(kernel.occupancy, ".0%"),
     }
 
 
@@ -140,13 +183,23 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
 
 def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Like ``explain``, and also runs ``function`` twice, the second time waiting for each kernel and timing it."""
+    """Like ``explain``, and also runs ``function`` twice, the second time timing each kernel, call and copy."""
     from frit._jax import executables
 
     return _from_report(executables.timed_report(function, args, kwargs))
 
 
 def _from_report(report: dict[str, Any]) -> Explanation:
-    kernels = tuple(Kernel(**kernel | {"source": tuple(kernel["source"])}) for kernel in report["kernels"])
-    notes, timings = tuple(report["notes"]), dict(report["timings"])
-    return Explanation(report["name"], report["device"], kernels, report["launches"], notes, timings)
+    def listed[T](kind: Callable[..., T], key: str) -> tuple[T, ...]:
+        return tuple(kind(**fields | {"source": tuple(fields["source"])}) for fields in report[key])
+
+    return Explanation(
+        name=report["name"],
+        device=report["device"],
+        kernels=listed(Kernel, "kernels"),
+        calls=listed(Call, "calls"),
+        copies=listed(Copy, "copies"),
+        launches=report["launches"],
+        notes=tuple(report["notes"]),
+        timings=dict(report["timings"]),
+    )

@@ -32,6 +32,8 @@ pub struct Graph<'p> {
     /// Whether large matmuls are staged through shared memory.
     pub has_tiles: bool,
     pub is_deterministic: bool,
+    /// The size of the device's largest cache.
+    pub cache_bytes: usize,
     definitions: SecondaryMap<Value, Option<&'p Op>>,
     /// Which of its op's results each value is.
     positions: SecondaryMap<Value, u32>,
@@ -80,6 +82,7 @@ impl<'p> Graph<'p> {
             tests,
             has_tiles: false,
             is_deterministic: false,
+            cache_bytes: usize::MAX,
             definitions,
             positions,
             nested,

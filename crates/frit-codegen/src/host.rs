@@ -104,7 +104,7 @@ impl<'p> Writer<'_, 'p> {
         self.assign(&results, &arrays, steps);
         self.release(&given_up, steps);
         steps.extend(self.slots(&results).into_iter().map(Step::Unshare));
-        let Made { mut kernel, params, inherited, origins, layout, fallbacks, history } =
+        let Made { mut kernel, params, inherited, origins, layout, demand, fallbacks, history } =
             self.made.next().expect("each fusion has been made");
         let spent: Vec<Value> = read
             .iter()
@@ -155,6 +155,7 @@ impl<'p> Writer<'_, 'p> {
                 source,
                 boundary: fusion.boundary.to_string(),
                 stages,
+                demand: (!fusion.follows_data()).then_some(demand),
             }));
         }
         steps.extend(scratch.into_iter().map(Step::Release));

@@ -1,24 +1,38 @@
-//! Estimates a kernel's time from its code.
+//! Reads from a kernel's code what it demands of the machine.
 
 use cranelift_entity::SecondaryMap;
-use frit_kernel::{Binary, Expr, Kernel, Reg, Space, Stmt, Target, Team, Ty, Unary, walk};
+use frit_kernel::{Binary, Demand, Expr, Kernel, Reg, Space, Stmt, Target, Team, Ty, Unary, walk};
 use rustc_hash::FxHashSet;
 
 use crate::graph::assumed_iterations;
-use crate::machine::{self, Instruction, blend, busiest, occupancy};
-use crate::plan::cost::Estimate;
+use crate::machine::{self, Instruction, occupancy, registers, roofline};
+use crate::plan::estimate::Estimate;
 
-/// Nanoseconds. What the code does not show, how well accesses coalesce, is taken from the estimate.
-pub fn judge(kernel: &Kernel, estimate: &Estimate, target: &Target) -> f64 {
+/// The issue slots of a block's barrier, of a shuffle, of a division or a root, and of a special function.
+const BARRIER_ISSUE: f64 = 8.0;
+const SHUFFLE_ISSUE: f64 = 4.0;
+const DIVISION_ISSUE: f64 = 10.0;
+const SPECIAL_ISSUE: f64 = 3.0;
+/// The last two take as long as a chain of so many plain instructions.
+const DIVISION_CHAIN: f64 = 12.0;
+const SPECIAL_CHAIN: f64 = 4.0;
+/// The issue slots for each byte that a thread copies to shared memory.
+const COPY_ISSUE: f64 = 1.5;
+/// The nanoseconds of a `wgmma`'s fence, commit and wait.
+const WGMMA_LATENCY: f64 = 60.0;
+/// The share of the shorter of a stretch's chain and its issuing that the longer does not hide.
+const UNHIDDEN: f64 = 0.3;
+
+/// What the code does not show, its traffic and how well its accesses coalesce, is taken from the estimate.
+pub fn judge(kernel: &Kernel, estimate: &Estimate, target: &Target) -> Demand {
     let mut judge = Judge::new(kernel, &kernel.body, target);
-    let available = judge.available;
-    let Cost { issued, latency } = judge.list(&kernel.body);
-
-    let (threads, wake) = busiest(target, kernel.blocks as usize, kernel.block_threads as usize, issued);
-    let registers = (judge.registers as f64).max(estimate.registers + 24.0).min(available as f64);
-    let resident = occupancy::resident_threads(target, registers);
-    let waves = (threads / resident.max(kernel.block_threads.into())).ceil();
-    blend([wake + threads * issued / target.costs.lane_rate, waves * latency, estimate.memory]) + target.costs.launch
+    let demand = demand(kernel, judge.list(&kernel.body));
+    let needed = (judge.registers as f64).max(registers::for_values(estimate.registers));
+    let room = occupancy::resident_threads(target, needed.min(judge.available as f64)).max(kernel.block_threads.into());
+    // A wave takes as long if it is not full.
+    let threads = roofline::busiest(&demand, target).threads;
+    let resident = threads / (threads / room).ceil();
+    Demand { resident, scattered: estimate.scattered, traffic: estimate.demand.traffic, ..demand }
 }
 
 /// The nanoseconds that one iteration of a loop takes, and the registers that a thread could use besides those it needs
@@ -27,12 +41,15 @@ pub fn judge_iteration(kernel: &Kernel, stmt: &Stmt, target: &Target) -> (f64, u
     let mut judge = Judge::new(kernel, std::slice::from_ref(stmt), target);
     let mut iteration = Cost::default();
     stmt.children().for_each(|list| iteration.add(judge.list(list), 1.0));
-    let (threads, _) = busiest(target, kernel.blocks as usize, kernel.block_threads as usize, iteration.issued);
+    let threads = roofline::busiest(&demand(kernel, iteration), target).threads;
     let available = judge.available.min(occupancy::registers_each(target, (threads as usize).max(1)));
-    (
-        iteration.latency.max(threads * iteration.issued / target.costs.lane_rate),
-        available.saturating_sub(judge.held(stmt) + 32),
-    )
+    let time = iteration.latency.max(threads * iteration.issued / target.costs.lane_rate);
+    (time, registers::spare(available, judge.held(stmt)))
+}
+
+fn demand(kernel: &Kernel, Cost { issued, latency }: Cost) -> Demand {
+    let (blocks, block_threads) = (kernel.blocks as usize, kernel.block_threads as usize);
+    Demand { blocks, block_threads, issue: issued, latency, ..Demand::default() }
 }
 
 /// Of one thread: issue slots, and nanoseconds when nothing competes.
@@ -92,15 +109,15 @@ impl<'a> Judge<'a> {
             total.add(self.straight(stretch), 1.0);
             match stretch.last() {
                 Some(&Stmt::Barrier(team)) => {
-                    let issued = if team == Team::Block { 8.0 } else { 0.0 };
+                    let issued = if team == Team::Block { BARRIER_ISSUE } else { 0.0 };
                     total.add(Cost { issued, latency: machine::barrier(self.target, team) }, 1.0)
                 }
                 Some(stmt @ Stmt::Loop { head, body, .. }) => {
                     let iterations =
                         stmt.counter().map_or(assumed_iterations(self.depth > 0), |counter| counter.iterations as f64);
-                    let held = self.held(stmt) + 16;
-                    self.registers = self.registers.max(held);
-                    total.issued += iterations * 4.0 * held.saturating_sub(self.available) as f64;
+                    let needed = registers::for_loop(self.held(stmt));
+                    self.registers = self.registers.max(needed);
+                    total.issued += iterations * registers::spill_issue(needed, self.available);
                     self.depth += 1;
                     [head, body].into_iter().for_each(|list| total.add(self.list(list), iterations));
                     self.depth -= 1;
@@ -138,7 +155,7 @@ impl<'a> Judge<'a> {
             }
         }
         let issuing = count * self.target.costs.instruction / 2.0;
-        Cost { issued: slots, latency: issuing.max(chain) + 0.3 * issuing.min(chain) }
+        Cost { issued: slots, latency: issuing.max(chain) + UNHIDDEN * issuing.min(chain) }
     }
 
     /// Issue slots, and nanoseconds to the result.
@@ -158,22 +175,24 @@ impl<'a> Judge<'a> {
                 let issue = (16 * mma.steps.len() * mma.to.len()) as f64 * costs.lane_rate / rate;
                 (
                     if mma.is_wgmma() { issue / 2.0 } else { issue },
-                    costs.shuffle * mma.steps.len() as f64 + if mma.is_wgmma() { 60.0 } else { 0.0 },
+                    costs.shuffle * mma.steps.len() as f64 + if mma.is_wgmma() { WGMMA_LATENCY } else { 0.0 },
                 )
             }
-            Stmt::LoadMatrices { to, .. } => (4.0 * to.len() as f64, costs.shuffle),
-            Stmt::Copy(copy) => (1.5 * (copy.cells * self.kernel.mems[copy.to.mem].cell.bytes()) as f64, plain),
+            Stmt::LoadMatrices { to, .. } => (SHUFFLE_ISSUE * to.len() as f64, costs.shuffle),
+            Stmt::Copy(copy) => (COPY_ISSUE * (copy.cells * self.kernel.mems[copy.to.mem].cell.bytes()) as f64, plain),
             Stmt::Await(0) => (1.0, costs.load),
             Stmt::Let(reg, expr) => {
                 let width = if matches!(self.kernel.regs[*reg], Ty::I64 | Ty::F64) { 2.0 } else { 1.0 };
                 match expr {
                     Expr::Binary(Binary::Div | Binary::Rem | Binary::UDiv | Binary::URem, ..)
-                    | Expr::Unary(Unary::Sqrt, _) => (10.0 * width, 12.0 * width * plain),
-                    Expr::Unary(Unary::Exp2Approx | Unary::RcpApprox | Unary::RsqrtApprox, _) => (3.0, 4.0 * plain),
+                    | Expr::Unary(Unary::Sqrt, _) => (DIVISION_ISSUE * width, DIVISION_CHAIN * width * plain),
+                    Expr::Unary(Unary::Exp2Approx | Unary::RcpApprox | Unary::RsqrtApprox, _) => {
+                        (SPECIAL_ISSUE, SPECIAL_CHAIN * plain)
+                    }
                     _ => (width, width * plain),
                 }
             }
-            Stmt::Shuffle { .. } => (4.0, costs.shuffle),
+            Stmt::Shuffle { .. } => (SHUFFLE_ISSUE, costs.shuffle),
             Stmt::Load(regs, address) => access(regs.len(), Some(self.kernel.mems[address.mem].space)),
             Stmt::Store(_, regs) => access(regs.len(), None),
             _ => (1.0, plain),

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use frit_ir::{OpKind, Value};
-use frit_kernel::{Cell, Fallback, Kernel, Mem, Memory, Space};
+use frit_kernel::{Cell, Demand, Fallback, Kernel, Mem, Memory, Space};
 use frit_types::{ArrayType, DType, Loc, Result};
 use rustc_hash::FxHashMap;
 
@@ -14,9 +14,10 @@ use crate::graph::{Graph, is_view};
 use crate::judge;
 use crate::layout::Layout;
 use crate::lower::{self, Lowered, Param, Retry};
+use crate::machine::roofline;
 use crate::passes::{Phase, Runner};
 use crate::plan::Fusion;
-use crate::plan::cost::{self, Estimate};
+use crate::plan::estimate::{Estimate, price};
 use crate::signature::{self, Names};
 
 /// Further layouts are lowered until they have defined this many registers, and only if their estimate is within this
@@ -41,6 +42,7 @@ pub struct Made {
     pub inherited: Vec<(Value, Value)>,
     pub origins: Vec<Loc>,
     pub layout: Layout,
+    pub demand: Demand,
     pub fallbacks: BTreeSet<Fallback>,
     /// For a dump: the draft after each step that changed it.
     pub history: Vec<(&'static str, String)>,
@@ -51,7 +53,8 @@ struct Candidate<'a> {
     layout: &'a Layout,
     lowered: Lowered,
     fallbacks: BTreeSet<Fallback>,
-    /// In nanoseconds.
+    demand: Demand,
+    /// In nanoseconds, with the price of its code and its handicap.
     time: f64,
 }
 
@@ -106,7 +109,7 @@ impl Made {
 }
 
 fn make<'p>(graph: &'p Graph<'p>, fusion: &Fusion<'p>, passes: Runner) -> Result<Made> {
-    let Candidate { layout, lowered, mut fallbacks, time } = best_candidate(graph, fusion, passes)?;
+    let Candidate { layout, lowered, mut fallbacks, demand, time } = best_candidate(graph, fusion, passes)?;
     let Lowered { mut draft, mut params, origins, inherited, .. } = lowered;
     passes.run(Phase::Tune, &mut draft)?;
     let kernel = draft.kernel;
@@ -118,7 +121,7 @@ fn make<'p>(graph: &'p Graph<'p>, fusion: &Fusion<'p>, passes: Runner) -> Result
     fallbacks.extend(kernel.takes_table.then_some(Fallback::ParameterTable));
     let (name, stages, axes) = (&kernel.name, fusion.members.len(), &fusion.axes);
     tracing::debug!("{name}: {stages} stages, axes {axes:?}, {layout:?}, about {:.1} us", time / 1e3);
-    Ok(Made { kernel, params, inherited, origins, layout: layout.clone(), fallbacks, history: draft.history })
+    Ok(Made { kernel, params, inherited, origins, layout: layout.clone(), demand, fallbacks, history: draft.history })
 }
 
 fn best_candidate<'a, 'p>(graph: &'p Graph<'p>, fusion: &'a Fusion<'p>, passes: Runner) -> Result<Candidate<'a>> {
@@ -130,10 +133,11 @@ fn best_candidate<'a, 'p>(graph: &'p Graph<'p>, fusion: &'a Fusion<'p>, passes: 
         let mut preview = candidate.lowered.draft.clone();
         passes.run(Phase::Preview, &mut preview)?;
         let handicap = layout.handicap(&fusion.axes, fusion.has_programs().then_some(estimate.code));
-        let judged = passes.trace.time("judge", || judge::judge(&preview.kernel, estimate, passes.target));
-        let time = judged * handicap + cost::price(estimate.code, passes.target);
+        let demand = passes.trace.time("judge", || judge::judge(&preview.kernel, estimate, passes.target));
+        let judged = roofline::launch_time(&demand, passes.target);
+        let time = judged * handicap + price(estimate.code, passes.target);
         tracing::trace!("{layout:?}: estimated {:.1} us, judged {:.1} us", estimate.time / 1e3, time / 1e3);
-        Ok(Candidate { time, ..candidate })
+        Ok(Candidate { demand, time, ..candidate })
     };
     let most = LEAST_LAYOUTS + (fusion.estimate().time / TIME_PER_LAYOUT) as usize;
     // Fewer threads for a program only multiply its code.
@@ -196,7 +200,7 @@ fn with_layout<'a, 'p>(
             lowered.spills.iter().filter(|&&(mem, _)| draft.kernel.mems[mem].cells > 0).map(|&(_, spill)| spill);
         let shared = (!draft.spilled.is_empty()).then_some(Fallback::SharedSpill);
         let fallbacks = retry.fallbacks().chain(spills).chain(shared).collect();
-        return Ok(Candidate { layout, lowered, fallbacks, time: estimate.time });
+        return Ok(Candidate { layout, lowered, fallbacks, demand: estimate.demand, time: estimate.time });
     }
 }
 

@@ -83,12 +83,18 @@ impl Layout {
     /// What a loop's time is weighed with, so that a near tie goes to less code and less repeated work. A
     /// program of a `Grid` has no tiles that would tell how much code it takes, so it gives that itself.
     pub fn handicap(&self, axes: &[usize], program_code: Option<f64>) -> f64 {
+        /// The run time that is given up to halve a thread's copies of the body, a program's code, and the threads.
+        const PER_COPIES: f64 = 0.04;
+        const PER_CODE: f64 = 0.15;
+        const PER_THREADS: f64 = 0.01;
+        /// Estimates of a group miss some of what its threads pass to each other.
+        const FOR_GROUPS: f64 = 0.2;
         let threads = self.instances(axes).saturating_mul(self.group);
         let copies: usize =
             self.tile.iter().zip(axes).filter(|(tile, size)| tile < size).map(|(tile, _)| tile).product();
-        let code = 0.04 * f64::from(copies.div_ceil(self.group).ilog2())
-            + program_code.map_or(0.0, |code| 0.15 * (code / SMALL_CODE).log2().max(0.0));
-        1.0 + 0.01 * f64::from(threads.ilog2()) + code + if self.group > 1 { 0.2 } else { 0.0 }
+        let code = PER_COPIES * f64::from(copies.div_ceil(self.group).ilog2())
+            + program_code.map_or(0.0, |code| PER_CODE * (code / SMALL_CODE).log2().max(0.0));
+        1.0 + PER_THREADS * f64::from(threads.ilog2()) + code + if self.group > 1 { FOR_GROUPS } else { 0.0 }
     }
 
     pub fn count(&self, extent: Extent) -> usize {

@@ -29,6 +29,7 @@ use frit_ir::Program;
 use frit_kernel::{Schedule, Target};
 use frit_types::Result;
 
+pub use crate::machine::roofline::launch_time;
 pub use crate::trace::{Culprit, Records, Trace};
 
 /// What callers, tests and fallbacks impose on the planner.
@@ -60,6 +61,7 @@ pub fn schedule(original: &Program, target: &Target, options: &Options, trace: &
     let splits = split::find(&mut program, has_tiles);
     let mut graph = graph::Graph::new(&program, &splits, tests);
     (graph.has_tiles, graph.is_deterministic) = (has_tiles, options.deterministic);
+    graph.cache_bytes = target.common_cache_bytes;
     graph.donated.extend(
         program
             .body

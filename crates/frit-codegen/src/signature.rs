@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 
 use crate::graph::{Graph, is_view};
 use crate::plan::Fusion;
+use crate::plan::estimate::Estimate;
 use crate::stage::{Stage, Transfer};
 
 /// A larger constant is not copied into a signature, and so is equal only to itself.
@@ -67,7 +68,8 @@ pub fn of(graph: &Graph, fusion: &Fusion) -> (Signature, Names) {
     let mut writer = Writer { graph, fusion, signature: Signature::default(), names: Names::default() };
     writer.write((&fusion.axes, fusion.members.len(), fusion.inputs.len(), fusion.layouts.len()));
     for (layout, estimate) in &fusion.layouts {
-        let figures = [estimate.time, estimate.memory, estimate.code, estimate.work, estimate.registers];
+        let Estimate { time, demand, scattered, code, work, registers } = *estimate;
+        let figures = [time, demand.issue, demand.latency, demand.traffic, scattered, code, work, registers];
         writer.write((layout, figures.map(f64::to_bits)));
     }
     for member in fusion.members.iter().rev() {

@@ -12,7 +12,8 @@ use frit_kernel::{MmaType, Target};
 use frit_types::DType;
 
 use crate::graph::Graph;
-use crate::machine::{self, blend};
+use crate::machine;
+use crate::machine::roofline::blend;
 
 /// The rows and columns of the accumulators that a warp computes at once.
 pub const FRAGMENT: [usize; 2] = [16, 8];
@@ -33,15 +34,16 @@ pub const MAX_SIDE: usize = 256;
 const MAX_WHOLE: usize = 72 << 10;
 const CHUNK_BYTES: usize = 128;
 
-/// Bytes that a processor moves in a nanosecond: within shared memory, and into it.
-const SHARED_RATE: f64 = 220.0;
-const FEED_RATE: f64 = 90.0;
-
 /// With fewer multiplications than this in all, TF32 would lose digits and save no time.
 const MIN_TF32: f64 = (1 << 22) as f64;
 
-/// How much faster warpgroups are than single warps.
-const WARPGROUP_GAIN: f64 = 1.9;
+/// How much slower a tiling may be if it keeps each row with one warp, where that is wanted: the alternative is an
+/// exchange through shared memory for each reduction and each further matmul.
+const WHOLE_ROWS_GAIN: f64 = 1.8;
+/// The share of a thread's instructions that are multiply-adds, in a matmul without tensor cores.
+const FMA_SHARE: f64 = 0.8;
+/// With fewer multiplications than this for each thread, staging the tiles takes longer than the matmul.
+const MIN_PER_THREAD: usize = 128;
 
 /// A matmul of floats as one of matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,8 +139,8 @@ impl Tiling {
     /// reductions of rows and further matmuls want.
     pub fn of(sizes: Sizes, threads: usize, whole_rows: bool, target: &Target) -> Option<Self> {
         let warps = threads / target.warp as usize;
-        let pays =
-            sizes.has_tiles() && (sizes.repeatable || sizes.multiplications() >= (128 * sizes.batch * threads) as f64);
+        let pays = sizes.has_tiles()
+            && (sizes.repeatable || sizes.multiplications() >= (MIN_PER_THREAD * sizes.batch * threads) as f64);
         let is_block = WARPS.contains(&warps) && threads <= target.max_block_threads as usize;
         if !is_possible(target) || !is_block || !pays {
             return None;
@@ -153,7 +155,8 @@ impl Tiling {
                 warpgroups.filter(|&warpgroup| warps[1] == 1 && warps[0].is_multiple_of(warpgroup)).unwrap_or(1);
             Self::arranged(sizes, mma_type, warpgroup, warps, target)
         });
-        let time = |tiling: &Self| tiling.time(target) * if whole_rows && tiling.warps[1] > 1 { 1.8 } else { 1.0 };
+        let time =
+            |tiling: &Self| tiling.time(target) * if whole_rows && tiling.warps[1] > 1 { WHOLE_ROWS_GAIN } else { 1.0 };
         candidates.min_by(|a, b| time(a).total_cmp(&time(b)))
     }
 
@@ -212,17 +215,23 @@ impl Tiling {
     pub fn time(&self, target: &Target) -> f64 {
         let ([rows, columns], bytes) = (self.pass.map(|side| side as f64), self.sizes.dtype.bytes() as f64);
         let [down, across] = self.warps.map(|warps| warps as f64);
-        let units = target.tensor_cores.map_or(0.0, |units| units.rate);
+        let costs = &target.costs;
+        let (units, warpgroup_gain) =
+            target.tensor_cores.map_or((0.0, 0.0), |units| (units.rate, units.warpgroup_gain));
         let (rate, read) = match self.mma_type {
             _ if self.warpgroup > 1 => {
-                (WARPGROUP_GAIN * units, rows + columns * rows / (FRAGMENT[0] * self.warpgroup) as f64)
+                (warpgroup_gain * units, rows + columns * rows / (FRAGMENT[0] * self.warpgroup) as f64)
             }
             Some(MmaType::F64) => (units / 8.0, across * rows + down * columns),
             Some(_) => (2.0 * units / bytes, across * rows + down * columns),
-            None => (3.2 * target.costs.lane_rate / bytes.max(4.0), 2.0 * (across * rows + down * columns)),
+            None => (FMA_SHARE * costs.lane_rate / (bytes / 4.0).max(1.0), 2.0 * (across * rows + down * columns)),
         };
         let staged = (rows + columns) * bytes;
-        let term = blend([rows * columns / rate, (read * bytes + staged) / SHARED_RATE, staged / FEED_RATE]);
+        let term = blend([
+            rows * columns / rate,
+            (read * bytes + staged) / costs.shared_bandwidth,
+            staged / costs.feed_bandwidth,
+        ]);
         term * (self.passes().iter().product::<usize>() * self.chunks() * self.chunk) as f64
     }
 

@@ -21,7 +21,7 @@ pub fn doctor(settings: &Settings, Host { nvidia_wheels, jax }: &Host) -> Result
     }
     match Card::all() {
         Ok(cards) => {
-            cards.iter().for_each(|card| line("GPU", format!("{} ({})", card.kind, card.target.name)));
+            cards.iter().for_each(|card| line("GPU", format!("{} ({})", card.kind, card.target.architecture)));
             line(
                 "assembler",
                 CudaDevice::on(&cards[0], &assembler).and_then(|gpu| gpu.assembler()).unwrap_or_else(absent),

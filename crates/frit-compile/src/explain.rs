@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use frit_kernel::{Kernel, KernelId, Launch, Remark, Scope, Step};
+use cranelift_entity::EntityRef;
+use frit_kernel::{CallId, Kernel, KernelId, Launch, Remark, Schedule, Scope, Step};
 use frit_runtime::KernelReport;
-use frit_types::{Call, Result};
+use frit_types::{Call, Loc, Result};
 
 use crate::{Compiled, launches};
 
@@ -12,6 +13,8 @@ use crate::{Compiled, launches};
 pub struct Explanation {
     /// In the order of their first launches. A kernel that is launched from several places appears once.
     pub kernels: Vec<KernelSummary>,
+    /// Likewise.
+    pub calls: Vec<CallSummary>,
     /// The most kernels, library calls and copies that one call executes when no error callback fires; `None` if data
     /// decides.
     pub launches: Option<u64>,
@@ -33,16 +36,27 @@ pub struct KernelSummary {
     pub boundary: String,
     /// The size of the arrays that it reads or writes.
     pub bytes: usize,
+    /// The machine model's time for one launch; `None` if data decides.
+    pub predicted_seconds: Option<f64>,
     pub report: KernelReport,
+}
+
+#[derive(Clone, Debug)]
+pub struct CallSummary {
+    pub id: CallId,
+    /// The `file:line` of each place that makes it, without repeats.
+    pub source: Vec<String>,
 }
 
 impl Compiled {
     pub fn explain(&self) -> Result<Explanation> {
         let (schedule, start) = (self.executable.schedule(), Instant::now());
         let mut kernels: Vec<KernelSummary> = Vec::new();
-        let steps = schedule.all_steps();
+        let (steps, device) = (schedule.all_steps(), self.executable.pool().device().actual());
         for step in &steps {
-            let &Step::Launch(Launch { kernel: id, scope, ref source, ref boundary, .. }) = *step else { continue };
+            let &Step::Launch(Launch { kernel: id, scope, ref source, ref boundary, demand, .. }) = *step else {
+                continue;
+            };
             let position = kernels.iter().position(|summary| summary.id == id).unwrap_or(kernels.len());
             if position == kernels.len() {
                 let &Kernel { ref name, blocks, block_threads, .. } = &schedule.kernels[id];
@@ -56,25 +70,22 @@ impl Compiled {
                     source: Vec::new(),
                     boundary: boundary.clone(),
                     bytes: schedule.kernels[id].global_bytes(),
+                    predicted_seconds: demand.map(|demand| frit_codegen::launch_time(&demand, &device) / 1e9),
                     report,
                 });
             }
-            let lines = &mut kernels[position].source;
-            for frame in source.iter().filter_map(|&loc| schedule.locations[loc].frames.first()) {
-                let line = frame.to_string();
-                if !lines.contains(&line) {
-                    lines.push(line);
-                }
-            }
+            add_lines(schedule, source, &mut kernels[position].source);
         }
         let note = |Remark { subject, text, cause }: &Remark| {
             let cause = cause.map(|loc| format!(" ({})", schedule.locations[loc])).unwrap_or_default();
             format!("The loop at {} {text}{cause}.", schedule.locations[*subject])
         };
         let mut notes: Vec<String> = schedule.remarks.iter().map(note).collect();
+        let mut calls: Vec<_> = schedule.calls.keys().map(|id| CallSummary { id, source: Vec::new() }).collect();
         for step in steps {
             let Step::Call { call, results, .. } = step else { continue };
             let (Call { library, problem }, loc) = (&schedule.calls[*call], schedule.slots[results[0]].loc);
+            add_lines(schedule, &[loc], &mut calls[call.index()].source);
             let note = format!("The `{}` at {} is a call to {library}.", problem.name(), schedule.locations[loc]);
             if !notes.contains(&note) {
                 notes.push(note);
@@ -82,7 +93,7 @@ impl Compiled {
         }
         let mut timings = self.timings.clone();
         timings.extend(self.executable.pool().device().assembles_on_demand().then(|| ("assemble", start.elapsed())));
-        Ok(Explanation { kernels, notes, launches: self.launches(), timings })
+        Ok(Explanation { kernels, calls, notes, launches: self.launches(), timings })
     }
 
     /// The same count as [`Explanation::launches`], without asking the device about each kernel.
@@ -93,5 +104,13 @@ impl Compiled {
     /// The optimised program, then its schedule.
     pub fn text(&self) -> Result<String> {
         Ok(format!("{}\n{}", self.optimised()?, self.executable.schedule()))
+    }
+}
+
+fn add_lines(schedule: &Schedule, source: &[Loc], lines: &mut Vec<String>) {
+    for line in source.iter().filter_map(|&loc| schedule.locations[loc].frames.first()).map(ToString::to_string) {
+        if !lines.contains(&line) {
+            lines.push(line);
+        }
     }
 }

@@ -142,6 +142,7 @@ mod tests {
             source: vec![],
             boundary: String::new(),
             stages: vec![],
+            demand: None,
         })
     }
 

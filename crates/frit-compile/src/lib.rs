@@ -18,7 +18,7 @@ mod work;
 
 pub use budgets::Budgets;
 pub use dumped::{dumped_programs, read_dumped};
-pub use explain::{Explanation, KernelSummary};
+pub use explain::{CallSummary, Explanation, KernelSummary};
 pub use footprint::Footprint;
 pub use pipeline::{Build, Compiled, compile};
 pub use settings::{AssemblerChoice, DeviceChoice, LibraryChoice, Settings};

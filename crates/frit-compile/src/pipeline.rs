@@ -94,7 +94,7 @@ pub fn compile(mut input: Program, pool: &Pool, settings: &Settings) -> Result<C
         let Outcome { executable, loading, optimised } = job.run()?;
         let (timings, kernels) = (clock.totals(), executable.schedule().kernels.len());
         let (target, total) = (pool.device().target().clone(), timings.iter().map(|(_, time)| time).sum::<Duration>());
-        tracing::info!("compiled {} for {} to {kernels} kernels in {total:.2?}", input.name, target.name);
+        tracing::info!("compiled {} for {} to {kernels} kernels in {total:.2?}", input.name, target.architecture);
         timings.iter().for_each(|(stage, time)| tracing::debug!("{stage} took {time:.2?}"));
         let optimised = optimised.map_or_else(OnceLock::new, |program| Ok(program).into());
         let (settings, schedule) = (settings.clone(), executable.schedule().clone());

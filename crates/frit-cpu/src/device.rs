@@ -113,6 +113,10 @@ impl Device for CpuDevice {
         &self.target
     }
 
+    fn actual(&self) -> Target {
+        Target::cpu_with(self.target.warp, self.threads as u32)
+    }
+
     fn code_extension(&self) -> &'static str {
         "clif"
     }

@@ -10,7 +10,6 @@ use frit_kernel::Target;
 use frit_types::{Error, Result};
 
 use crate::image::Recent;
-use crate::ptx;
 use crate::ptxas::{self, Failure, Ptxas};
 use crate::release::Release;
 use crate::settings::{AssemblerChoice, AssemblerSettings};
@@ -37,7 +36,7 @@ impl Assembler {
         Self {
             settings,
             driver,
-            capability: ptx::capability(target),
+            capability: target.architecture.capability(),
             ptxas: OnceLock::new(),
             identity: OnceLock::new(),
             replaced,
@@ -75,7 +74,9 @@ impl Assembler {
         if !may_replace || self.settings.choice == AssemblerChoice::Ptxas {
             return Err(error);
         }
-        self.check_driver()?;
+        if let Err(refusal) = self.check_driver() {
+            return Err(Error::Device(format!("{error}; and {}", Error::from(refusal))));
+        }
         if let (false, Some(driver)) = (self.replaced.swap(true, Ordering::Relaxed), self.driver) {
             eprintln!("frit: compiling with the driver (CUDA {driver}), which takes longer, because {error}");
         }
@@ -104,7 +105,8 @@ impl Assembler {
     fn check(&self, assembler: &dyn Display, release: Release) -> Result<(), Failure> {
         match self.capability.filter(|&sm| release.miscompiles(sm)) {
             Some(sm) => Err(Failure::Unusable(format!(
-                "{assembler} miscompiles some clamps for sm_{sm}, which takes a ptxas of 12.6.85 or newer"
+                "{assembler} miscompiles some clamps for sm_{sm}, which takes a ptxas of 12.6.85 or newer \
+                 (for a driver of CUDA 12, from nvidia-cuda-nvcc-cu12)"
             ))),
             None => Ok(()),
         }

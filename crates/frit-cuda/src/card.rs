@@ -73,6 +73,7 @@ fn describe(driver: &Driver, card: c_int) -> Result<Target> {
         processor_threads: ask(ProcessorThreads)?,
         processor_registers: ask(ProcessorRegisters)?,
         shared_bytes: ask(BlockSharedBytes)? as usize,
+        common_cache_bytes: ask(CommonCacheBytes)? as usize,
         grid_barriers: ask(CooperativeLaunch)? != 0,
         ..Target::nvidia(10 * ask(Major)? + ask(Minor)?)
     };

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use frit_kernel::{Kernel, KernelId, Target};
+use frit_kernel::{Architecture, Kernel, KernelId, Target};
 use frit_runtime::{Callable, Device, DevicePtr, Fence, Loading, Module, Streams};
 use frit_types::{Call, Result};
 
@@ -59,14 +59,14 @@ impl CudaDevice {
             stacks: Stacks::new(&queue)?,
             queue,
         };
-        tracing::debug!("opened {} ({}) with a driver of CUDA {release}", device.kind, device.target.name);
+        tracing::debug!("opened {} ({}) with a driver of CUDA {release}", device.kind, device.target.architecture);
         Ok(device)
     }
 
     /// Prints kernels as for an older architecture, and has the driver compile them for this card. One card can then
     /// test the code of all before it.
     pub fn posing_as(mut self, sm: u32) -> Self {
-        self.target.name = Target::nvidia(sm).name;
+        self.target.architecture = Architecture::Nvidia(sm);
         let settings = AssemblerSettings { choice: AssemblerChoice::Driver, ..AssemblerSettings::default() };
         self.assembler = Assembler::new(settings, None, &self.target);
         self
@@ -99,7 +99,7 @@ impl Streams for CudaDevice {
     }
 
     fn wait_for_all(&self) -> Result<()> {
-        self.batcher.flush()?;
+        self.batcher.submit();
         self.queue.drain_context()
     }
 }

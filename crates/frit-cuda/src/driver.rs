@@ -57,6 +57,7 @@ pub enum DeviceAttribute {
     Processors = 16,
     MemoryKilohertz = 36,
     MemoryBusBits = 37,
+    CommonCacheBytes = 38,
     ProcessorThreads = 39,
     Major = 75,
     Minor = 76,

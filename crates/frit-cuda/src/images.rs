@@ -77,7 +77,7 @@ pub(crate) fn provide(
 
     let entries = missing.iter().map(|&position| printed.entry(position)).collect::<Result<Vec<Entry>>>()?;
     let assembled = assembler.try_ptxas(|ptxas| {
-        for image in ptxas.assemble(printed.dialect, &entries, &printed.target.name)? {
+        for image in ptxas.assemble(printed.dialect, &entries, &printed.target.architecture.to_string())? {
             load(&image).map_err(|error| match error {
                 Error::Device(reason) => Failure::Unusable(format!("with {ptxas}, {reason}")),
                 error => Failure::Other(error),
@@ -135,7 +135,8 @@ fn load_edited(
 ) -> Result<()> {
     let (entry, path) = (printed.entry(position)?, copy.path.display());
     let blame = |why: &dyn std::fmt::Display| Error::Invalid(format!("FRIT_PTX_OVERRIDE: {path}: {why}"));
-    let assembled = assembler.try_ptxas(|ptxas| ptxas.assemble_edited(copy, &entry, &printed.target.name));
+    let assembled =
+        assembler.try_ptxas(|ptxas| ptxas.assemble_edited(copy, &entry, &printed.target.architecture.to_string()));
     let assembled = assembled.map_err(|error| blame(&error))?;
     // The arguments are passed as they were planned, and a kernel that expects more would read past them.
     let (found, wanted) = (ptx::parameters(&copy.text, &entry.name), ptx::parameters(&entry.text, &entry.name));

@@ -67,10 +67,10 @@ impl Printed {
     /// All that a kernel's machine code depends on, but for the assembler. Its position changes only its symbol.
     pub fn key(&self, position: usize) -> Key {
         if self.is_general(position) {
-            return Key::of((self.print(position, 0).text, &self.target.name));
+            return Key::of((self.print(position, 0).text, &self.target.architecture));
         }
         let frames: Vec<_> = self.lines[position].iter().map(|line| line.as_ref().map(|line| &line.frame)).collect();
-        Key::of((&self.kernels[position], frames, &self.target.name, self.target.processors))
+        Key::of((&self.kernels[position], frames, &self.target.architecture, self.target.processors))
     }
 
     /// The user's copy of a kernel, if more than its line table differs.

@@ -15,6 +15,6 @@ mod verify;
 pub use builder::Builder;
 pub use ir::*;
 pub use matrix::{Mma, MmaType, Operand, Tile};
-pub use schedule::{CallId, Fallback, KernelId, Launch, Remark, Schedule, Scope, Slot, SlotInfo, Step};
-pub use target::{Costs, Offer, SECTOR_BYTES, Target, TensorCores};
+pub use schedule::{CallId, Demand, Fallback, KernelId, Launch, Remark, Schedule, Scope, Slot, SlotInfo, Step};
+pub use target::{Architecture, Costs, Offer, SECTOR_BYTES, Target, TensorCores};
 pub use verify::{verify, verify_code};

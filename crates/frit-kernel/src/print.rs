@@ -270,6 +270,7 @@ mod tests {
             source: vec![],
             boundary: String::new(),
             stages: vec![],
+            demand: None,
         });
         schedule.steps = vec![Step::Allocate(slot), Step::Repeat { iterations: 3, body: vec![launch] }];
         schedule.results = vec![slot];

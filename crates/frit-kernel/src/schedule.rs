@@ -60,6 +60,22 @@ named_enum! {
     }
 }
 
+/// What one launch asks of a device. The machine model makes a time of it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Demand {
+    pub blocks: usize,
+    pub block_threads: usize,
+    /// The threads that a processor has room for.
+    pub resident: f64,
+    /// Of one thread: its issue slots, and its nanoseconds when nothing competes.
+    pub issue: f64,
+    pub latency: f64,
+    /// Of one thread: the issue slots of accesses that do not coalesce, where `issue` leaves them out.
+    pub scattered: f64,
+    /// The bytes that cross device memory.
+    pub traffic: f64,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub kernel: KernelId,
@@ -71,6 +87,8 @@ pub struct Launch {
     pub boundary: String,
     /// The planner's own numbers for the kernel's stages, by which it can be told to cut them apart.
     pub stages: Vec<u32>,
+    /// `None` if data decides how often its loops run, or which of its branches.
+    pub demand: Option<Demand>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

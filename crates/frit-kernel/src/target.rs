@@ -1,14 +1,38 @@
 //! A device as data, so that any of them can be planned for on a machine that has none.
 
+use std::fmt;
+
 use frit_types::Library;
 
 /// A GPU's memory is read and written in pieces of this size.
 pub const SECTOR_BYTES: usize = 32;
 
+/// It prints as `sm_90` or `cpu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Architecture {
+    /// With ten times its compute capability.
+    Nvidia(u32),
+    Cpu,
+}
+
+impl Architecture {
+    pub fn capability(self) -> Option<u32> {
+        if let Self::Nvidia(sm) = self { Some(sm) } else { None }
+    }
+}
+
+impl fmt::Display for Architecture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Nvidia(sm) => write!(f, "sm_{sm}"),
+            Self::Cpu => f.write_str("cpu"),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
-    /// Such as `sm_90` or `cpu`.
-    pub name: String,
+    pub architecture: Architecture,
     /// Lanes in a warp: a power of two.
     pub warp: u32,
     pub max_block_threads: u32,
@@ -21,6 +45,9 @@ pub struct Target {
     pub thread_registers: u32,
     /// The most shared memory that a block may have.
     pub shared_bytes: usize,
+    /// The largest cache that a processor has to itself, and the one that all of them share.
+    pub own_cache_bytes: usize,
+    pub common_cache_bytes: usize,
     /// The largest array that a thread keeps in local memory.
     pub local_array_bytes: usize,
     /// The largest index that is computed in 32 bits. A kernel with a larger one computes them all in 64.
@@ -46,8 +73,10 @@ pub struct TensorCores {
     /// The warps in a warpgroup, if there are such.
     pub warpgroup: Option<usize>,
     /// Multiplications of 16-bit operands that one processor's warps do in a nanosecond, each on its own. TF32 is half
-    /// as fast, and warpgroups are faster.
+    /// as fast.
     pub rate: f64,
+    /// How many times as fast warpgroups are.
+    pub warpgroup_gain: f64,
     /// Whether they are faster than its other units for `f64`.
     pub doubles: bool,
 }
@@ -75,9 +104,11 @@ impl Offer {
     }
 }
 
-/// What the planner's cost model knows of a device. Times are in nanoseconds.
+/// What the planner's cost model knows of a device. Times are in nanoseconds. The example `calibrate` of
+/// `frit-devices` measures each, and prints it beside the figure here.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Costs {
+    /// Of a kernel that does nothing, among others.
     pub launch: f64,
     /// What a launch takes on top of that to use more than one processor.
     pub wake: f64,
@@ -88,12 +119,17 @@ pub struct Costs {
     pub shuffle: f64,
     /// From one instruction of a warp to its next, when nothing else competes.
     pub instruction: f64,
-    /// A load from global memory that something waits for.
+    /// A load that something waits for: from the common cache, from the processor's own, and from memory.
     pub load: f64,
+    pub near_load: f64,
+    pub far_load: f64,
     /// Instructions of single lanes that one processor completes in a nanosecond.
     pub lane_rate: f64,
     /// Bytes that the whole device reads or writes in a nanosecond.
     pub bandwidth: f64,
+    /// Bytes that one processor moves in a nanosecond: within shared memory, and into it from the common cache.
+    pub shared_bandwidth: f64,
+    pub feed_bandwidth: f64,
 }
 
 impl Target {
@@ -101,19 +137,19 @@ impl Target {
     /// and an instance's arrays are about as near as its registers.
     #[inline]
     pub fn is_simd(&self) -> bool {
-        self.vector_bytes == 0
+        self.architecture == Architecture::Cpu
     }
 
     /// An NVIDIA GPU of compute capability `sm / 10`, with the size of a typical card of that generation.
     pub fn nvidia(sm: u32) -> Self {
-        let (processors, processor_threads, shared_kib, bandwidth) = match sm {
-            ..80 => (40, 1024, 64, 300.0),
-            80 | 87 => (108, 2048, 163, 1500.0),
-            90 | 100..=103 => (132, 2048, 227, 3000.0),
-            _ => (82, 1536, 99, 800.0),
+        let (processors, processor_threads, shared_kib, [own_kib, common_mib], bandwidth) = match sm {
+            ..80 => (40, 1024, 64, [96, 4], 300.0),
+            80 | 87 => (108, 2048, 163, [192, 40], 1500.0),
+            90 | 100..=103 => (132, 2048, 227, [256, 50], 3000.0),
+            _ => (82, 1536, 99, [128, 6], 800.0),
         };
         Self {
-            name: format!("sm_{sm}"),
+            architecture: Architecture::Nvidia(sm),
             warp: 32,
             max_block_threads: 1024,
             processors,
@@ -121,6 +157,8 @@ impl Target {
             processor_registers: 65536,
             thread_registers: 255,
             shared_bytes: shared_kib << 10,
+            own_cache_bytes: own_kib << 10,
+            common_cache_bytes: common_mib << 20,
             // Local memory is reserved for every thread that the card can hold, and the driver starts with this much.
             local_array_bytes: 1024,
             max_short_index: i32::MAX as usize,
@@ -132,6 +170,7 @@ impl Target {
             tensor_cores: (sm >= 80).then_some(TensorCores {
                 warpgroup: (sm == 90).then_some(4),
                 rate: if matches!(sm, 80 | 90..=103) { 1600.0 } else { 500.0 },
+                warpgroup_gain: 1.9,
                 doubles: matches!(sm, 80 | 90 | 100),
             }),
             libraries: &[
@@ -154,8 +193,12 @@ impl Target {
                 shuffle: 15.0,
                 instruction: 1.8,
                 load: 250.0,
+                near_load: 250.0 / 6.0,
+                far_load: 750.0,
                 lane_rate: if sm <= 80 { 100.0 } else { 200.0 },
                 bandwidth,
+                shared_bandwidth: 220.0,
+                feed_bandwidth: 90.0,
             },
         }
     }
@@ -164,15 +207,22 @@ impl Target {
     /// order of sums, and results must have the same bits on any number of threads.
     pub fn cpu(lanes: u32) -> Self {
         const THREADS: u32 = 8;
+        Self::cpu_with(lanes, THREADS)
+    }
+
+    /// The same with its real number of threads, for predictions alone. Its caches stay nominal.
+    pub fn cpu_with(lanes: u32, threads: u32) -> Self {
         Self {
-            name: "cpu".into(),
+            architecture: Architecture::Cpu,
             warp: lanes,
             max_block_threads: lanes,
-            processors: THREADS,
+            processors: threads,
             processor_threads: lanes,
             processor_registers: 128 * lanes,
             thread_registers: 128,
             shared_bytes: 1 << 20,
+            own_cache_bytes: 256 << 10,
+            common_cache_bytes: 64 << 20,
             local_array_bytes: 2048,
             max_short_index: i32::MAX as usize,
             max_params: 1 << 16,
@@ -194,9 +244,15 @@ impl Target {
                 grid_barrier: f64::INFINITY,
                 shuffle: 1.0,
                 instruction: f64::from(lanes) / 16.0,
+                // The processor runs ahead of its loads.
                 load: 0.0,
+                near_load: 0.0,
+                far_load: 0.0,
                 lane_rate: 16.0,
-                bandwidth: 10.0 * f64::from(THREADS).sqrt(),
+                bandwidth: 10.0 * f64::from(threads).sqrt(),
+                // It stages no tiles.
+                shared_bandwidth: f64::INFINITY,
+                feed_bandwidth: f64::INFINITY,
             },
         }
     }

@@ -34,7 +34,7 @@ pub struct Device {
 
 impl Device {
     pub fn new(found: Found) -> Arc<Self> {
-        let (id, sm) = (found.id, found.target.name.strip_prefix("sm_").and_then(|sm| sm.parse::<u32>().ok()));
+        let (id, sm) = (found.id, found.target.architecture.capability());
         let capability = sm.map(|sm| format!("{}.{}", sm / 10, sm % 10));
         Arc::new_cyclic(|this| {
             let handle = || Handle::lend(this.as_ptr());

@@ -4,8 +4,8 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 
-use frit_compile::{Explanation, KernelSummary};
-use frit_runtime::Timings;
+use frit_compile::{CallSummary, Explanation, KernelSummary};
+use frit_runtime::{Timing, Timings};
 use frit_types::{Error, Result};
 use serde_json::{Value, json};
 
@@ -75,31 +75,54 @@ pub unsafe extern "C" fn frit_inspect(
 }
 
 fn describe(Loaded { compiled, device, .. }: &Loaded, measured: Option<&Timings>) -> Result<Value> {
-    let (name, device) = (&compiled.build.input.name, &device.found.kind);
-    let Explanation { kernels, launches, mut notes, timings } = compiled.explain()?;
-    let kernel = |KernelSummary { id, name, scope, blocks, block_threads, source, boundary, bytes, report }| {
-        let (runs, seconds) =
-            measured.map(|timings| (timings.kernels[id].0, timings.kernels[id].1.as_secs_f64())).unzip();
-        let bandwidth = runs
-            .zip(seconds)
-            .filter(|&(_, seconds)| seconds > 0.0)
-            .map(|(runs, seconds)| runs as f64 * bytes as f64 / seconds);
+    let (name, device, schedule) = (&compiled.build.input.name, &device.found.kind, compiled.executable.schedule());
+    let Explanation { kernels, calls, launches, notes, timings } = compiled.explain()?;
+    let kernel = |summary: KernelSummary| {
+        let KernelSummary { id, name, scope, blocks, block_threads, source, boundary, report, .. } = summary;
+        let timing = measured.map(|timings| timings.kernels[id]);
         json!({
-                    "name": format!("{id}-{name}"), "scope": scope.name(), "blocks": blocks, "block_threads": block_threads,
-                    "registers": report.registers, "shared_bytes": report.shared_bytes, "local_bytes": report.local_bytes,
-                    "max_threads": report.max_threads, "occupancy": report.occupancy, "source": source, "code": report.code,
-                    "boundary": boundary, "runs": runs, "seconds": seconds, "bandwidth": bandwidth,
+            "name": format!("{id}-{name}"), "scope": scope.name(), "blocks": blocks, "block_threads": block_threads,
+            "registers": report.registers, "shared_bytes": report.shared_bytes, "local_bytes": report.local_bytes,
+            "max_threads": report.max_threads, "occupancy": report.occupancy, "source": source, "code": report.code,
+            "boundary": boundary, "predicted_seconds": summary.predicted_seconds,
+            "runs": runs(timing), "seconds": seconds(timing), "bandwidth": bandwidth(timing, summary.bytes),
         })
     };
-    let kernels: Vec<_> = kernels.into_iter().map(kernel).collect();
-    for (id, call) in &compiled.executable.schedule().calls {
-        let (routine, library) = (call.problem.name(), call.library);
-        notes.extend(measured.map(|timings| format!("{library} spent {:.2?} on `{routine}`.", timings.calls[id].1)));
-    }
+    let call = |CallSummary { id, source }| {
+        let (call, timing) = (&schedule.calls[id], measured.map(|timings| timings.calls[id]));
+        json!({
+            "name": call.problem.name(), "library": call.library.to_string(), "source": source,
+            "runs": runs(timing), "seconds": seconds(timing),
+        })
+    };
+    let copy = |(slot, &timing)| {
+        let (ty, loc, timing) = (&schedule.slots[slot].ty, schedule.slots[slot].loc, Some(timing));
+        let source: Vec<_> = schedule.locations[loc].frames.first().iter().map(ToString::to_string).collect();
+        json!({
+            "array": ty.to_string(), "source": source,
+            "runs": runs(timing), "seconds": seconds(timing), "bandwidth": bandwidth(timing, 2 * ty.bytes()),
+        })
+    };
+    let copies = measured.iter().flat_map(|timings| timings.copies.iter()).filter(|(_, timing)| timing.runs > 0);
     let timings: Vec<_> = timings.iter().map(|(stage, time)| (stage, time.as_secs_f64())).collect();
-    let fallbacks: Vec<_> = compiled.executable.schedule().fallbacks.iter().map(|fallback| fallback.name()).collect();
+    let fallbacks: Vec<_> = schedule.fallbacks.iter().map(|fallback| fallback.name()).collect();
     Ok(json!({
-        "name": name, "device": device, "kernels": kernels, "launches": launches, "notes": notes, "timings": timings,
-        "fallbacks": fallbacks,
+        "name": name, "device": device, "launches": launches, "notes": notes, "timings": timings, "fallbacks": fallbacks,
+        "kernels": Value::from_iter(kernels.into_iter().map(kernel)),
+        "calls": Value::from_iter(calls.into_iter().map(call)),
+        "copies": Value::from_iter(copies.map(copy)),
     }))
+}
+
+fn runs(timing: Option<Timing>) -> Option<u64> {
+    timing.map(|timing| timing.runs)
+}
+
+fn seconds(timing: Option<Timing>) -> Option<f64> {
+    timing.map(|timing| timing.time.as_secs_f64())
+}
+
+/// Bytes in a second, if each run moves so many.
+fn bandwidth(timing: Option<Timing>, bytes: usize) -> Option<f64> {
+    Some(runs(timing)? as f64 * bytes as f64 / seconds(timing).filter(|&seconds| seconds > 0.0)?)
 }

@@ -32,6 +32,11 @@ pub trait Device: Send + Sync {
 
     fn target(&self) -> &Target;
 
+    /// The device as it is, where its target is nominal. Times are predicted for this.
+    fn actual(&self) -> Target {
+        self.target().clone()
+    }
+
     /// The ending for a file that holds a [`KernelReport::code`] of this device.
     fn code_extension(&self) -> &'static str {
         "txt"
@@ -122,6 +127,7 @@ pub trait Streams {
     fn forget_addresses(&self);
 
     /// Waits for the work that is queued now in any stream. Every other call to the device may have to wait too.
+    /// Queued work that was refused stays to be reported to the thread that queued it.
     fn wait_for_all(&self) -> Result<()>;
 }
 

@@ -29,11 +29,20 @@ pub fn no_callbacks(id: u64, _: &[HostArray], _: &mut [HostArray]) -> Result<()>
     Err(Error::Invalid(format!("the program calls host function {id}, which is not registered in this process")))
 }
 
-/// How often each kernel and library call ran, and for how long in all.
+/// What each kernel, library call and copy took.
 #[derive(Default)]
 pub struct Timings {
-    pub kernels: SecondaryMap<KernelId, (u64, Duration)>,
-    pub calls: SecondaryMap<CallId, (u64, Duration)>,
+    pub kernels: SecondaryMap<KernelId, Timing>,
+    pub calls: SecondaryMap<CallId, Timing>,
+    /// By the slot that got the copy.
+    pub copies: SecondaryMap<Slot, Timing>,
+}
+
+/// How often something ran, and for how long in all.
+#[derive(Clone, Copy, Default)]
+pub struct Timing {
+    pub runs: u64,
+    pub time: Duration,
 }
 
 /// How many of a program's arrays are named when memory runs out.
@@ -82,7 +91,7 @@ impl Executable {
         self.run_timed(args, callbacks, None)
     }
 
-    /// With `timings`, this waits for each kernel and library call, and adds up their times.
+    /// With `timings`, this waits for each kernel, library call and copy, and adds up their times.
     pub fn run_timed(
         &self,
         args: Vec<Buffer>,
@@ -164,6 +173,14 @@ impl Run<'_, '_> {
         Err(Error::OutOfMemory(message))
     }
 
+    /// Replaces a slot's buffer by a copy.
+    fn copy(&mut self, slot: Slot) -> Result<()> {
+        let mut buffer = self.get(slot)?.clone();
+        let total = self.timings.as_mut().map(|timings| &mut timings.copies[slot]);
+        let copied = timed(self.executable, total, || buffer.copy().map(|copy| buffer = copy));
+        self.fill(slot, copied.map(|()| buffer))
+    }
+
     fn ty(&self, slot: Slot) -> &ArrayType {
         &self.executable.schedule.slots[slot].ty
     }
@@ -186,9 +203,8 @@ impl Run<'_, '_> {
                 Step::Release(slot) => self.slots[slot.index()] = None,
                 Step::Assign { to, from } => self.assign(to, from)?,
                 Step::Unshare(slot) => {
-                    let buffer = self.get(*slot)?;
-                    if buffer.is_shared() {
-                        self.fill(*slot, buffer.copy())?;
+                    if self.get(*slot)?.is_shared() {
+                        self.copy(*slot)?;
                     }
                 }
                 Step::Launch(launch) => {
@@ -254,12 +270,9 @@ impl Run<'_, '_> {
     }
 }
 
-fn timed(
-    executable: &Executable,
-    total: Option<&mut (u64, Duration)>,
-    mut queue: impl FnMut() -> Result<()>,
-) -> Result<()> {
-    let Some((count, time)) = total else { return queue() };
-    (*count, *time) = (*count + 1, *time + executable.pool.device().time(&mut queue)?);
+fn timed(executable: &Executable, total: Option<&mut Timing>, mut queue: impl FnMut() -> Result<()>) -> Result<()> {
+    let Some(total) = total else { return queue() };
+    total.time += executable.pool.device().time(&mut queue)?;
+    total.runs += 1;
     Ok(())
 }

@@ -11,7 +11,7 @@ mod pool;
 mod tests;
 
 pub use device::{ALIGNMENT, Callable, Device, DevicePtr, Fence, KernelReport, Module, Streams, page_bytes};
-pub use execute::{Callbacks, Executable, HostArray, Timings, no_callbacks};
+pub use execute::{Callbacks, Executable, HostArray, Timing, Timings, no_callbacks};
 pub use floats::{with_callers_floats, with_default_floats};
 pub use host_call::HostCall;
 pub use interrupts::{Interrupts, Watch};

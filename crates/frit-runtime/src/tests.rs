@@ -25,6 +25,7 @@ struct Memory {
     /// The pages that are allocated, if it is a host.
     pages: Option<BTreeSet<u64>>,
     waits_for_all: usize,
+    wait_for_all: std::time::Duration,
 }
 
 #[derive(Clone)]
@@ -133,6 +134,7 @@ impl Streams for Fake {
 
     fn wait_for_all(&self) -> Result<()> {
         self.with(|memory| memory.waits_for_all += 1);
+        std::thread::sleep(self.with(|memory| memory.wait_for_all));
         Ok(())
     }
 }
@@ -237,6 +239,7 @@ fn launch(kernel: u32, from: Slot, to: Slot) -> Step {
         source: vec![],
         boundary: String::new(),
         stages: vec![],
+        demand: None,
     })
 }
 
@@ -447,6 +450,20 @@ fn a_full_device_or_a_quiet_spell_ends_the_quarantine() {
     assert_eq!((held_after(3, sweeper, &pool), Arc::strong_count(&lender)), (2 * MIB, 2));
     assert_eq!((held_after(1, sweeper, &pool), Arc::strong_count(&lender)), (0, 1));
     assert_eq!(device.with(|memory| memory.waits_for_all), 2);
+}
+
+#[test]
+fn memory_whose_quarantine_another_thread_is_ending_is_waited_for() {
+    let (device, pool) = open();
+    device.with(|memory| memory.wait_for_all = std::time::Duration::from_millis(200));
+    drop(lent_out(pool.allocate(CAPACITY).unwrap()));
+    std::thread::scope(|scope| {
+        scope.spawn(|| pool.trim());
+        while device.with(|memory| memory.waits_for_all) == 0 {
+            std::thread::yield_now();
+        }
+        assert_eq!(pool.allocate(CAPACITY).unwrap().bytes(), CAPACITY);
+    });
 }
 
 fn open_host() -> (Fake, Pool) {

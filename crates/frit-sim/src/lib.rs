@@ -69,7 +69,7 @@ impl SimDevice {
     pub fn new(target: Target) -> Self {
         let state = State { heap: Heap::new(DEFAULT_MEMORY), shadow: Shadow::default(), order: Order(0) };
         Self {
-            kind: format!("simulated {}", target.name),
+            kind: format!("simulated {}", target.architecture),
             target,
             state: Arc::new(Mutex::new(state)),
             interrupts: Arc::default(),

@@ -11,9 +11,9 @@ use super::{MAX_UNROLLED, Retry};
 use crate::graph::{Graph, is_view};
 use crate::index::{Coords, Index};
 use crate::layout::{Layout, MAX_SLOTS};
-use crate::machine::{self, Strategy, occupancy};
+use crate::machine::{self, Strategy, occupancy, registers};
 use crate::plan::Fusion;
-use crate::plan::cost::Estimate;
+use crate::plan::estimate::Estimate;
 use crate::plan::labels::Labels;
 use crate::stage::Stage;
 use crate::tiling::{self, MAX_ACCUMULATORS, Sizes, Tiling};
@@ -142,7 +142,7 @@ impl<'a, 'p> Instance<'a, 'p> {
         let (target, threads) = (self.target, self.count * self.threads);
         let enough = if self.fusion.has_loop() && self.threads > 1 { 256 } else { 1024 };
         let resident = (threads / target.processors as usize).min(enough).max(self.block_threads);
-        occupancy::registers_each(target, resident).saturating_sub(estimate.registers as usize + 32)
+        registers::spare(occupancy::registers_each(target, resident), estimate.registers as usize)
     }
 
     pub fn team(&self) -> Team {

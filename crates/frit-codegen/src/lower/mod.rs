@@ -52,7 +52,7 @@ use crate::graph::{Graph, is_view};
 use crate::layout::Layout;
 use crate::passes::{self, Draft};
 use crate::plan::Fusion;
-use crate::plan::cost::Estimate;
+use crate::plan::estimate::Estimate;
 use crate::plan::labels::Labels;
 use crate::stage::{Stage, Transfer};
 

@@ -13,8 +13,6 @@ pub struct Cpu;
 
 /// Of the 16 vector registers, those that may hold totals.
 const TOTALS: usize = 12;
-/// An array of fewer elements stays in the cache however it is walked.
-const CACHED: usize = 1 << 16;
 
 const STRATEGY: Strategy = Strategy {
     stages_tiles: false,
@@ -52,7 +50,9 @@ impl Machine for Cpu {
         let Footprint { rows, span } = walk.footprint(Lanes { beside: layout.group, stride, run: 1 }, lanes, lanes);
         let is_one_vector = rows == 1 && (span == 1 || span == lanes);
         // Vectors that walk down the columns of a large array use half of each cache line, and nothing fetches it ahead.
-        let is_far = stride >= 64 && elements >= 32 && walk.distinct().saturating_mul(layout.instances(axes)) >= CACHED;
+        let is_cached =
+            walk.distinct().saturating_mul(layout.instances(axes)) < target.own_cache_bytes / size_of::<f32>();
+        let is_far = stride >= 64 && elements >= 32 && !is_cached;
         let accesses = match (is_one_vector, is_far) {
             (false, true) => 3 * lanes,
             (false, false) => lanes,

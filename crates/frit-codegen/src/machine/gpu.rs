@@ -78,7 +78,7 @@ impl Machine for Gpu {
             None => plain_latency(target),
             // After a grid barrier, nothing is left in a processor's own cache.
             Some(Space::Global { writable: true, .. }) if is_cooperative => costs.load,
-            Some(Space::Global { .. }) => costs.load / 6.0,
+            Some(Space::Global { .. }) => costs.near_load,
             Some(_) => costs.shuffle,
         };
         Instruction { issue: 3.0 + cells as f64, latency }

@@ -1,4 +1,4 @@
-//! The model of the machine: what memory accesses, barriers and occupancy come to on a [`Target`].
+//! The model of the machine: what memory accesses, barriers, registers and launches come to on a [`Target`].
 //!
 //! The planner's estimates, the lowering, the passes and the judge of lowered code all ask here. A target holds a
 //! device's limits and rates. What differs in kind between a [GPU](gpu) and a [CPU](cpu) is behind [`Machine`].
@@ -6,6 +6,8 @@
 mod cpu;
 mod gpu;
 pub mod occupancy;
+pub mod registers;
+pub mod roofline;
 mod walk;
 
 use frit_kernel::{Space, Target, Team};
@@ -84,7 +86,9 @@ pub struct Instruction {
 
 /// Of an arithmetic instruction that the next one waits for.
 pub fn plain_latency(target: &Target) -> f64 {
-    1.4 * target.costs.instruction
+    /// [`Costs::instruction`](frit_kernel::Costs::instruction) is the mean over code in which some do not wait.
+    const DEPENDENT: f64 = 1.4;
+    DEPENDENT * target.costs.instruction
 }
 
 /// The nanoseconds that a team waits at a barrier.
@@ -94,18 +98,4 @@ pub fn barrier(target: &Target, team: Team) -> f64 {
         Team::Block => target.costs.block_barrier,
         Team::Grid => target.costs.grid_barrier,
     }
-}
-
-/// The threads of the processor that has most, and the time that it takes to bring in the others, if that pays.
-pub fn busiest(target: &Target, blocks: usize, block_threads: usize, instructions: f64) -> (f64, f64) {
-    let [alone, shared] =
-        [blocks, blocks.div_ceil(target.processors as usize)].map(|blocks| blocks as f64 * block_threads as f64);
-    let saved = (alone - shared) * instructions / target.costs.lane_rate;
-    if saved > target.costs.wake { (shared, target.costs.wake) } else { (alone, 0.0) }
-}
-
-/// The time under several bounds, which never overlap perfectly.
-pub fn blend(bounds: [f64; 3]) -> f64 {
-    let tightest = bounds.into_iter().fold(0.0, f64::max);
-    tightest + 0.15 * (bounds.iter().sum::<f64>() - tightest)
 }

@@ -7,12 +7,11 @@ use frit_kernel::{Expr, Kernel, Reg, Stmt, Target, walk};
 use rustc_hash::FxHashSet;
 
 use super::Draft;
-use crate::machine::occupancy;
+use crate::machine::{occupancy, registers};
 
-/// The registers that the assembler needs besides those that are live here, less those that it can compute again.
-const SPARE: usize = 4;
 /// The shared memory that the driver keeps for each block.
 const RESERVED_BYTES: usize = 1024;
+/// Further blocks find both kinds of unit busy already.
 const MOST: usize = 4;
 
 pub fn choose_occupancy(Draft { kernel, .. }: &mut Draft, target: &Target) {
@@ -22,8 +21,8 @@ pub fn choose_occupancy(Draft { kernel, .. }: &mut Draft, target: &Target) {
         Stmt::Loop { body, .. } if body.iter().any(|stmt| matches!(stmt, Stmt::Mma(_))) => loops.push(body),
         _ => {}
     });
-    let Some(registers) = loops.into_iter().map(|body| pressure(kernel, body, &constants)).max() else { return };
-    let by_registers = occupancy::blocks_by_registers(target, kernel.block_threads as usize, registers + SPARE);
+    let Some(live) = loops.into_iter().map(|body| pressure(kernel, body, &constants)).max() else { return };
+    let by_registers = occupancy::blocks_by_registers(target, kernel.block_threads as usize, registers::for_code(live));
     let by_shared = occupancy::blocks_by_shared(target, kernel.shared_bytes() + RESERVED_BYTES);
     kernel.min_resident_blocks =
         by_registers.min(by_shared).min(MOST).min(kernel.blocks.div_ceil(target.processors) as usize) as u32;

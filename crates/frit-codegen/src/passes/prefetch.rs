@@ -19,8 +19,6 @@ const MIN_ITERATIONS: usize = 16;
 /// The most statements in a joined iteration, and the fewest such iterations.
 const MAX_STATEMENTS: usize = 700;
 const MIN_ROUNDS: usize = 4;
-/// How much longer a load takes when it misses the cache.
-const MISS: f64 = 3.0;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Distance {
@@ -93,7 +91,7 @@ impl Prefetcher<'_> {
         }
         walk(body, &mut |_| statements += 1);
         let (iterations, (time, spare)) = (counter.iterations, judge_iteration(self.kernel, stmt, self.target));
-        let wanted = (MISS * self.target.costs.load / time).round() as usize;
+        let wanted = (self.target.costs.far_load / time).round() as usize;
         let most = wanted.min(spare / (2 * words)).min(MAX_STATEMENTS / statements).min(iterations / MIN_ROUNDS);
         // The iterations that are left over would need the body once more, and wait for each of their loads.
         (most - most / 4..=most).rev().find(|&factor| iterations.is_multiple_of(factor)).unwrap_or(most)

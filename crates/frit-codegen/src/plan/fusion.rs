@@ -4,9 +4,10 @@ use frit_ir::{OpKind, Value};
 use frit_types::Dims;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::cost::{Estimate, Model};
+use super::estimate::Estimate;
 use super::labels::{LabelMap, Labeller, Labels, splittable};
 use super::remarks::Boundary;
+use super::search::Search;
 use super::tally::{OuterRead, Tallier, Tally};
 use crate::access::Update;
 use crate::graph::Graph;
@@ -67,8 +68,8 @@ impl Trial {
     }
 
     /// Looks for a better layout than the fusion's present one.
-    pub fn search(&mut self, model: &Model, axes: &[usize]) {
-        (self.layout, self.estimate) = model.best(&self.tally, axes);
+    pub fn lay_out_anew(&mut self, search: &Search, axes: &[usize]) {
+        (self.layout, self.estimate) = search.best(&self.tally, axes);
     }
 }
 
@@ -96,13 +97,18 @@ impl<'p> Fusion<'p> {
         self.tally.has_loop
     }
 
+    /// Whether data decides how often its loops run, or which of its branches.
+    pub fn follows_data(&self) -> bool {
+        self.tally.follows_data
+    }
+
     /// Whether it is a `Grid`, which shares its kernel with nothing.
     pub fn has_programs(&self) -> bool {
         self.tally.has_programs
     }
 
     /// The estimate is for the fusion's present layout, if it has one.
-    pub fn try_adding(&self, graph: &Graph, model: &Model, request: &Request) -> Trial {
+    pub fn try_adding(&self, graph: &Graph, search: &Search, request: &Request) -> Trial {
         let stage = request.stage;
         let results = &stage.op.results;
         let mut labeller = Labeller::new(graph, &self.axes, &self.labels);
@@ -164,8 +170,8 @@ impl<'p> Fusion<'p> {
         }
 
         let (layout, estimate) = match self.layouts.first() {
-            Some((layout, _)) => (layout.clone(), model.estimate(&tally, &self.axes, layout)),
-            None => model.best(&tally, &self.axes),
+            Some((layout, _)) => (layout.clone(), search.estimate(&tally, &self.axes, layout)),
+            None => search.best(&tally, &self.axes),
         };
         Trial { labels: labeller.new, sink, reads, outputs, tally, buffers, layout, estimate }
     }
@@ -185,10 +191,10 @@ impl<'p> Fusion<'p> {
     }
 
     /// Settles on the best layout for all the members.
-    pub fn finish(&mut self, model: &Model) {
-        let is_judged = self.has_loop() && !(self.has_programs() && model.is_tiled(&self.tally, &self.layouts[0].0));
-        if is_judged && self.estimate().time > 4.0 * model.target.costs.launch {
-            self.layouts = model.layouts(&self.tally, &self.axes, true);
+    pub fn finish(&mut self, search: &Search) {
+        let is_judged = self.has_loop() && !(self.has_programs() && search.is_tiled(&self.tally, &self.layouts[0].0));
+        if is_judged && self.estimate().time > super::BRIEF * search.target.costs.launch {
+            self.layouts = search.layouts(&self.tally, &self.axes, true);
             self.layouts.sort_by(|a, b| a.1.time.total_cmp(&b.1.time));
             // Thread scope is where estimates are surest, so it is always tried.
             if let Some(position) =
@@ -197,17 +203,19 @@ impl<'p> Fusion<'p> {
                 self.layouts[1..=position].rotate_right(1);
             }
         } else if self.members.len() > 1 {
-            self.layouts = vec![model.best(&self.tally, &self.axes)];
+            self.layouts = vec![search.best(&self.tally, &self.axes)];
         }
     }
 
     /// Takes a thread for each instance if that is nearly as fast, since memory is then gone through in order. And such
     /// a thread reads only what it writes, where the spare lanes of a group read their neighbours' elements, so the
     /// kernel can write over its inputs.
-    pub fn prefer_threads(&mut self, model: &Model, is_donated: bool) {
+    pub fn prefer_threads(&mut self, search: &Search, is_donated: bool) {
         /// Nanoseconds given up to use a donated buffer: less than the call itself takes.
         const DONATION: f64 = 2000.0;
-        let alone = model.finest(&self.tally, &self.axes);
+        /// Estimates that differ by less than this factor do not tell which is faster.
+        const NEAR_TIE: f64 = 1.25;
+        let alone = search.finest(&self.tally, &self.axes);
         // Another layout would put a sum in another order, and donating an argument must change no bit.
         let is_ordered = |kind: &OpKind| {
             matches!(
@@ -223,9 +231,9 @@ impl<'p> Fusion<'p> {
         };
         let has_order = self.has_programs() || self.members.iter().any(|member| is_ordered(&member.stage.op.kind));
         let fits =
-            i32::try_from(alone.0.instances(&self.axes) / alone.0.block_threads(&self.axes, model.target)).is_ok();
-        let allowed = 1.25 * self.estimate().time + if is_donated { DONATION } else { 0.0 };
-        if !has_order && fits && model.forced_group.is_none() && alone.1.time < allowed {
+            i32::try_from(alone.0.instances(&self.axes) / alone.0.block_threads(&self.axes, search.target)).is_ok();
+        let allowed = NEAR_TIE * self.estimate().time + if is_donated { DONATION } else { 0.0 };
+        if !has_order && fits && search.forced_group.is_none() && alone.1.time < allowed {
             self.layouts = vec![alone];
         }
     }

@@ -3,7 +3,8 @@
 use frit_kernel::MmaType;
 use frit_types::Dims;
 
-use super::cost::{Estimate, Model};
+use super::estimate::Estimate;
+use super::search::Search;
 use super::tally::{Item, TalliedMatmul, Tally};
 use crate::layout::{Extent, Layout};
 use crate::tiling::{FRAGMENT, MAX_ACCUMULATORS, MAX_SIDE, WARPS};
@@ -16,7 +17,7 @@ const MIN_MULTIPLICATIONS: f64 = (1 << 18) as f64;
 /// words.
 const ACCUMULATOR_SHARE: f64 = 2.0 / 3.0;
 
-impl Model<'_> {
+impl Search<'_> {
     /// The nearest group in which a program's repeatable matmuls are done in tiles. They feed further matmuls, and can
     /// do so in registers only if each warp has whole rows, so there are no more warps than that needs if the
     /// accumulators fit.

@@ -4,21 +4,22 @@
 //! which rules out cycles, if the cost model finds that faster than a kernel of its own. A loop or branch is one more
 //! stage, with one more choice: to stay on the host, with its regions planned in the same way.
 
-pub mod cost;
+pub mod estimate;
 mod fusion;
 pub mod labels;
 mod matmuls;
 mod print;
 pub mod remarks;
+mod search;
 mod tally;
 
 use frit_ir::{Literal, Op, OpKind, Region, Value};
 use frit_kernel::{Fallback, Remark, Target};
 use rustc_hash::FxHashMap;
 
-use self::cost::Model;
 pub use self::fusion::Fusion;
 use self::fusion::{Request, Trial, stitched_shape};
+use self::search::Search;
 
 use self::remarks::{Boundary, Obstacle};
 use crate::Options;
@@ -29,6 +30,7 @@ use crate::machine;
 use crate::stage::{self, Stage};
 
 /// Kernels are not merged past this many instructions, and a loop with more than the second number stays on the host.
+/// With many live values, `ptxas` takes about a second for the first, and tens of seconds for the second.
 const MAX_CODE: f64 = 4000.0;
 const MAX_LOOP_CODE: f64 = 40000.0;
 /// How much faster the host must promise to be. Estimates of loop kernels miss what stays in registers between stages.
@@ -37,6 +39,17 @@ const HOST_MARGIN: f64 = 1.5;
 const MANY_ITERATIONS: f64 = 100.0;
 /// How many kernels a stage tries beside the first that needs it.
 const NEIGHBOURS: usize = 4;
+/// A stage alone would often share its launch with its producers, so this share of one is not saved by fusing it.
+const SHARED_LAUNCH: f64 = 0.3;
+/// A kernel is *brief* up to so many launches' time. A longer one gains little by saving a launch.
+const BRIEF: f64 = 4.0;
+/// Another layout is looked for if a stage adds more than this share of what fusing it could save.
+const NOTICEABLE: f64 = 0.1;
+/// A loop may be over the limit on code by itself, and still take in this much.
+const LOOP_INTAKE: f64 = MAX_CODE / 8.0;
+/// The share of a stage's cost that a stitched kernel is charged. Its gain shows only once the stages that its members
+/// have in common are there too.
+const STITCHED_SHARE: f64 = 0.7;
 /// A constant of one value is uploaded up to this size, and filled by a kernel above it.
 const MAX_UPLOADED_SPLAT: usize = 4096;
 
@@ -87,10 +100,10 @@ pub fn is_uploaded(graph: &Graph, value: Value) -> bool {
 
 pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, options: &Options) -> Plan<'p> {
     let [forced_group, forced_block] = [options.group, options.block].map(|size| size.map(|size| size as usize));
-    let model = Model { target, forced_group, forced_block };
+    let search = Search { target, forced_group, forced_block };
     let mut planner = Planner {
         graph,
-        model,
+        search,
         options,
         nodes: vec![],
         uses: FxHashMap::default(),
@@ -99,14 +112,14 @@ pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, optio
     };
     region.results.iter().for_each(|&value| planner.uses.entry(value).or_default().buffer = true);
     stage::on_host(graph, region).stages.into_iter().rev().for_each(|stage| planner.place(stage));
-    let Planner { mut nodes, model, mut time, .. } = planner;
+    let Planner { mut nodes, search, mut time, .. } = planner;
     nodes.reverse();
     for node in &mut nodes {
         if let Node::Kernel(fusion) = node {
-            fusion.finish(&model);
+            fusion.finish(&search);
             let is_donated = fusion.inputs.keys().any(|value| graph.donated.contains(value));
             if machine::strategy(target).prefers_threads || is_donated {
-                fusion.prefer_threads(&model, is_donated);
+                fusion.prefer_threads(&search, is_donated);
             }
             time += fusion.estimate().time;
         }
@@ -152,7 +165,7 @@ struct Uses {
 
 struct Planner<'a, 'p> {
     graph: &'p Graph<'p>,
-    model: Model<'a>,
+    search: Search<'a>,
     options: &'a Options,
     nodes: Vec<Node<'p>>,
     uses: FxHashMap<Value, Uses>,
@@ -190,7 +203,7 @@ impl<'p> Planner<'_, 'p> {
             if alone.buffers > self.max_buffers() {
                 return self.add_host(stage, self.on_host(op), Obstacle::TooManyArrays);
             }
-            let least_on_host = self.iterations(op) * self.model.target.costs.launch;
+            let least_on_host = self.iterations(op) * self.search.target.costs.launch;
             let on_host = (time > least_on_host && self.options.group.is_none()).then(|| self.on_host(op));
             let is_outer = stage.bodies.iter().flat_map(|body| &body.stages).any(|inner| self.is_long_loop(inner.op));
             if let Some(on_host) =
@@ -226,7 +239,7 @@ impl<'p> Planner<'_, 'p> {
     fn add_grid(&mut self, stage: Stage<'p>) {
         let request = self.request(&stage, true, None);
         let mut fusion = Fusion::around(self.graph, &request);
-        let trial = fusion.try_adding(self.graph, &self.model, &request);
+        let trial = fusion.try_adding(self.graph, &self.search, &request);
         fusion.boundary = Boundary::Refused(Obstacle::Programs);
         self.record(&stage, self.nodes.len(), true);
         fusion.add(stage, trial);
@@ -242,8 +255,8 @@ impl<'p> Planner<'_, 'p> {
         let attempt = |sink| {
             let request = self.request(stage, sink, None);
             let fusion = Fusion::around(self.graph, &request);
-            let forced_group = if is_vast(stage) { Some(1) } else { self.model.forced_group };
-            let trial = fusion.try_adding(self.graph, &Model { forced_group, ..self.model }, &request);
+            let forced_group = if is_vast(stage) { Some(1) } else { self.search.forced_group };
+            let trial = fusion.try_adding(self.graph, &Search { forced_group, ..self.search }, &request);
             Alone { fusion, trial, sink }
         };
         let whole = attempt(false);
@@ -256,7 +269,7 @@ impl<'p> Planner<'_, 'p> {
 
     /// The time that it takes to give a sink its array as a buffer, where that could have been avoided.
     fn filling(&self, stage: &Stage) -> f64 {
-        let costs = &self.model.target.costs;
+        let costs = &self.search.target.costs;
         let mut array = stage.op.operands[0];
         while let Some(op) = self.graph.definition(array) {
             match op.kind {
@@ -277,10 +290,9 @@ impl<'p> Planner<'_, 'p> {
         let claims = stage.inputs().filter_map(|value| self.claims.get(&value).copied());
         let stitched = stitched_shape(self.graph, stage);
         let bound = results().map(|uses| uses.bound + usize::from(stitched.is_some())).chain(claims).max().unwrap_or(0);
-        let launch = self.model.target.costs.launch;
+        let launch = self.search.target.costs.launch;
         let kernels = (bound + 1..self.nodes.len()).rev().filter(|&node| matches!(self.nodes[node], Node::Kernel(_)));
-        // A stage alone would often share its launch with its producers, so not all of that is saved.
-        let mut allowance = alone - 0.3 * launch;
+        let mut allowance = alone - SHARED_LAUNCH * launch;
         let mut best = Err(match bound.checked_sub(1).map(|next| &self.nodes[next]) {
             None => Boundary::End,
             Some(Node::Host { op, .. }) => Boundary::Host(op.kind.name()),
@@ -300,22 +312,19 @@ impl<'p> Planner<'_, 'p> {
             let is_invited = fusion.stitched.is_some_and(|shape| shape == stitched.unwrap_or(&stage.space));
             if !consumer
                 && !is_invited
-                && alone > 4.0 * launch
+                && alone > BRIEF * launch
                 && !stage.inputs().any(|value| self.shares(fusion, value))
             {
                 continue;
             }
             let sink = sink && !consumer;
-            let mut trial = fusion.try_adding(self.graph, &self.model, &self.request(stage, sink, Some(node)));
+            let mut trial = fusion.try_adding(self.graph, &self.search, &self.request(stage, sink, Some(node)));
             let before = fusion.estimate();
-            if trial.estimate.time - before.time > 0.1 * allowance.min(launch) {
-                trial.search(&self.model, &fusion.axes);
+            if trial.estimate.time - before.time > NOTICEABLE * allowance.min(launch) {
+                trial.lay_out_anew(&self.search, &fusion.axes);
             }
-            // A loop may be over the limit by itself, and still take in a little.
-            let allowed =
-                if trial.has_loop() { (before.code.max(code) + MAX_CODE / 8.0).min(MAX_LOOP_CODE) } else { 0.0 };
-            // What a stitched kernel gains shows only once the stages that its members have in common are there too.
-            let extra = (trial.estimate.time - before.time) * if is_invited { 0.7 } else { 1.0 };
+            let allowed = if trial.has_loop() { (before.code.max(code) + LOOP_INTAKE).min(MAX_LOOP_CODE) } else { 0.0 };
+            let extra = (trial.estimate.time - before.time) * if is_invited { STITCHED_SHARE } else { 1.0 };
             let obstacles = [
                 (
                     fusion.limit.into_iter().chain(self.limit(stage)).any(|limit| fusion.members.len() >= limit),
@@ -345,7 +354,7 @@ impl<'p> Planner<'_, 'p> {
 
     /// Leaves room for scratch memory.
     fn max_buffers(&self) -> usize {
-        self.model.target.max_params * 3 / 4
+        self.search.target.max_params * 3 / 4
     }
 
     fn request<'a>(&self, stage: &'a Stage<'p>, sink: bool, node: Option<usize>) -> Request<'a, 'p> {
@@ -391,8 +400,9 @@ impl<'p> Planner<'_, 'p> {
 
     fn on_host(&self, op: &'p Op) -> OnHost<'p> {
         let regions: Vec<Plan> =
-            op.regions.iter().map(|region| plan(self.graph, region, self.model.target, self.options)).collect();
-        let (all, round_trip) = (regions.iter().map(|plan| plan.time).sum::<f64>(), self.model.target.costs.round_trip);
+            op.regions.iter().map(|region| plan(self.graph, region, self.search.target, self.options)).collect();
+        let (all, round_trip) =
+            (regions.iter().map(|plan| plan.time).sum::<f64>(), self.search.target.costs.round_trip);
         let time = match op.kind {
             OpKind::While if self.graph.counter(op).is_some() => self.iterations(op) * regions[1].time,
             OpKind::While => self.iterations(op) * (all + round_trip),

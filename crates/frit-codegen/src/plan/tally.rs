@@ -67,6 +67,8 @@ pub struct Tally {
     /// Bytes that must cross device memory.
     pub traffic: f64,
     pub has_loop: bool,
+    /// Whether it has a branch, or a loop that is not counted.
+    pub follows_data: bool,
     /// Whether its instances are the programs of a `Grid`, of which a group takes exactly one.
     pub has_programs: bool,
     /// Whether a program may wait for another, which must then not be in its warp.
@@ -131,6 +133,7 @@ impl Tallier<'_> {
                 }
                 self.body(body, &stage.op.results, iterations);
                 if counter.is_none() {
+                    self.tally.follows_data = true;
                     self.body(condition, &[], iterations);
                 }
             }
@@ -154,6 +157,7 @@ impl Tallier<'_> {
                 );
             }
             (OpKind::Case, branches) => {
+                self.tally.follows_data = true;
                 self.transfer(&stage.transfers[0], stage.op.operands[0], runs);
                 branches.iter().for_each(|branch| self.body(branch, &stage.op.results, runs / branches.len() as f64));
             }

@@ -6,10 +6,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::{Graph, is_view};
 
-/// The most instructions in a light value, and in one of so many bytes that no cache would hold it.
+/// The most instructions in a light value, and in one that no cache would hold: about what a store and a load cost.
 const LIGHT: u32 = 12;
 const LIGHT_IF_HUGE: u32 = 30;
-const HUGE: usize = 64 << 20;
 /// The same for a value that is computed from as much data as it holds, and is so large that writing it costs more.
 const LIGHT_IF_NO_SMALLER: u32 = 4;
 const UNCACHED: usize = 1 << 20;
@@ -39,7 +38,7 @@ pub fn light_values(graph: &Graph, ops: &[&Op]) -> FxHashSet<Value> {
             let recipe = recipes.get(operand).copied().unwrap_or((0, graph.types[*operand].bytes()));
             (cost, bytes) = (cost + recipe.0, bytes + recipe.1);
         }
-        let is_light = if size < HUGE {
+        let is_light = if size < graph.cache_bytes {
             cost <= LIGHT && bytes * 2 <= size
         } else {
             cost <= LIGHT_IF_HUGE && bytes <= size / 5 * 3

@@ -54,11 +54,6 @@ pub fn print(kernel: &Kernel, target: &Target) -> Result<String> {
     Ok(dialect.module([&dialect.entry(kernel, 0, target, &[], None)]))
 }
 
-/// Ten times the compute capability of an NVIDIA GPU.
-pub(crate) fn capability(target: &Target) -> Option<u32> {
-    target.name.strip_prefix("sm_")?.parse().ok()
-}
-
 pub(crate) fn dynamic_shared_bytes(kernel: &Kernel) -> usize {
     Some(kernel.shared_bytes()).filter(|&bytes| bytes > STATIC_SHARED_BYTES).unwrap_or(0)
 }
@@ -104,11 +99,13 @@ pub(crate) struct Dialect {
 
 impl Dialect {
     pub fn of(target: &Target) -> Result<Self> {
-        let card = capability(target);
+        let card = target.architecture.capability();
         let suits = |sm: u32| card.is_some_and(|card| sm == card || sm <= card.min(PORTABLE));
         match ARCHITECTURES.iter().rfind(|(sm, _)| suits(*sm)) {
             Some(&(sm, version)) => Ok(Self { sm, version }),
-            None => Err(Error::Unsupported(format!("Frit needs an NVIDIA GPU from sm_75 up, not {}", target.name))),
+            None => {
+                Err(Error::Unsupported(format!("Frit needs an NVIDIA GPU from sm_75 up, not {}", target.architecture)))
+            }
         }
     }
 

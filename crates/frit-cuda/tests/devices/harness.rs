@@ -76,7 +76,7 @@ pub fn run(kernel: &Kernel, initial: &[&[u64]], check: impl Fn(&str, &[Vec<u64>]
     let kernels = std::slice::from_ref(kernel);
     for target in [75, 86, 90].map(Target::nvidia) {
         inspect(kernels, &target, &real_ptxas(), &Default::default())
-            .unwrap_or_else(|error| panic!("{}: {error}", target.name));
+            .unwrap_or_else(|error| panic!("{}: {error}", target.architecture));
     }
     let views: Vec<_> = kernel.mems.values().filter(|memory| matches!(memory.space, Space::Global { .. })).collect();
     for device in DEVICES.iter() {
@@ -98,7 +98,7 @@ pub fn run(kernel: &Kernel, initial: &[&[u64]], check: impl Fn(&str, &[Vec<u64>]
             bytes.chunks(view.cell.bytes()).map(cell).collect()
         };
         let results: Vec<Vec<u64>> = views.iter().zip(&args).map(download).collect();
-        check(&format!("{} ({})", device.kind(), device.target().name), &results);
+        check(&format!("{} ({})", device.kind(), device.target().architecture), &results);
     }
 }
 

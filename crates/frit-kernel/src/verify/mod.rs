@@ -43,7 +43,7 @@ pub fn verify_code(kernel: &Kernel, target: &Target) -> Result<()> {
 }
 
 fn invalid(kernel: &Kernel, target: &Target, problem: String) -> Error {
-    Error::Bug(format!("kernel {} is not valid for {}: {problem}", kernel.name, target.name))
+    Error::Bug(format!("kernel {} is not valid for {}: {problem}", kernel.name, target.architecture))
 }
 
 fn limits(kernel: &Kernel, target: &Target) -> Check {

@@ -69,9 +69,14 @@ fn check(name: &str, case: &Case, bounds: [f64; 2]) {
         let judged = (0..case.len()).filter(|&i| !(may_flush(i) && found.float(i) == 0.0));
         let errors = judged.map(|i| (ulp_error(case.to, found.float(i), exact.float(i)), i));
         let (error, i) = errors.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
-        println!("{name} {} {} {error:.2}", case.to, target.name);
+        println!("{name} {} {} {error:.2}", case.to, target.architecture);
         let (found, exact) = (found.float(i), exact.float(i));
-        assert!(error <= bound, "on {}, {} is {found:e}, not {exact:e}: {error} ulp", target.name, case.describe(i));
+        assert!(
+            error <= bound,
+            "on {}, {} is {found:e}, not {exact:e}: {error} ulp",
+            target.architecture,
+            case.describe(i)
+        );
     }
 }
 

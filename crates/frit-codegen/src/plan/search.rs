@@ -1,0 +1,117 @@
+//! Searches for the layout under which a tally is [estimated](super::estimate) to be fastest.
+
+use frit_kernel::Target;
+use frit_types::Dims;
+
+use super::estimate::{Estimate, estimate};
+use super::tally::Tally;
+use crate::layout::{Layout, grid_blocks};
+use crate::machine;
+
+/// Tiles are not grown past this much code.
+const TILED_CODE: f64 = 1500.0;
+/// A second way to split the axes is lowered too, if its estimate is within this factor of the best.
+const CLOSE: f64 = 1.2;
+
+pub struct Search<'a> {
+    pub target: &'a Target,
+    /// A group size to use wherever the target allows it.
+    pub forced_group: Option<usize>,
+    /// The block size of every `Grid`.
+    pub forced_block: Option<usize>,
+}
+
+impl Search<'_> {
+    pub fn best(&self, tally: &Tally, axes: &[usize]) -> (Layout, Estimate) {
+        let best = self.layouts(tally, axes, false).into_iter().min_by(|a, b| a.1.time.total_cmp(&b.1.time));
+        best.expect("there is a group size")
+    }
+
+    /// The best layout in which a thread takes no axis whole, and so runs no loop of its own.
+    pub fn finest(&self, tally: &Tally, axes: &[usize]) -> (Layout, Estimate) {
+        let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group: 1, block: None };
+        let estimate = self.estimate(tally, axes, &layout);
+        self.grow_tiles(tally, axes, layout, estimate)
+    }
+
+    /// The best layout for each group size. With `variants`, also those that may prove better once they are lowered.
+    pub fn layouts(&self, tally: &Tally, axes: &[usize], variants: bool) -> Vec<(Layout, Estimate)> {
+        let block = self.target.max_block_threads as usize;
+        let largest = if tally.has_loop && !tally.has_programs && self.target.grid_barriers {
+            block * grid_blocks(self.target)
+        } else {
+            block
+        };
+        let sizes = (0..=largest.ilog2()).map(|log| 1 << log).filter(|&group| group == 1 || group >= 4);
+        let groups: Vec<usize> = match self.forced_group {
+            Some(group) => vec![group.next_power_of_two().min(largest)],
+            None if block == self.target.warp as usize => vec![1, block],
+            None => sizes.collect(),
+        };
+        let mut found = vec![];
+        for group in groups {
+            if tally.has_programs {
+                let warp = self.target.warp as usize;
+                let group = if tally.has_locks { group.max(warp) } else { group };
+                let group = self.group_for_repeatable(tally, group).min(block);
+                // A group of several warps is a whole block.
+                let group = if self.forced_block.is_some_and(|block| block != group) { group.min(warp) } else { group };
+                let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group, block: self.forced_block };
+                found.push((layout.clone(), self.estimate(tally, axes, &layout)));
+                continue;
+            }
+            found.extend(self.best_for_matmul(tally, axes, group));
+            let whole_axes = if group > block { (1 << axes.len()) - 1 } else { 0 }..1usize << axes.len();
+            let layouts = whole_axes.map(|whole| {
+                let tile = axes.iter().enumerate().map(|(axis, &size)| if whole & 1 << axis != 0 { size } else { 1 });
+                Layout { tile: tile.collect(), group, block: None }
+            });
+            let mut ranked: Vec<_> = layouts.map(|layout| (self.estimate(tally, axes, &layout), layout)).collect();
+            ranked.sort_by(|a, b| b.0.time.total_cmp(&a.0.time));
+            let Some((estimate, layout)) = ranked.pop() else { continue };
+            let grown = self.grow_tiles(tally, axes, layout.clone(), estimate);
+            if variants {
+                // Two instances in a group share their loop invariants.
+                let mut paired = layout.clone();
+                let even = (0..axes.len()).rfind(|&axis| layout.tile[axis] == 1 && axes[axis].is_multiple_of(2));
+                if let Some(axis) =
+                    even.filter(|_| group > 1 && layout.instances(axes) > self.target.processors as usize)
+                {
+                    paired.tile[axis] = 2;
+                    found.push((paired.clone(), self.estimate(tally, axes, &paired)));
+                }
+                let close = ranked.pop().filter(|second| second.0.time < CLOSE * estimate.time);
+                found.extend(close.map(|(estimate, layout)| (layout, estimate)));
+                found.extend((grown.0 != layout).then_some((layout, estimate)));
+            }
+            found.push(grown);
+        }
+        found
+    }
+
+    pub fn is_tiled(&self, tally: &Tally, layout: &Layout) -> bool {
+        tally.matmuls().any(|matmul| layout.tiling(matmul, self.target).is_some())
+    }
+
+    /// Tries larger tiles along the last two axes that are split, for wide accesses and for reuse.
+    fn grow_tiles(&self, tally: &Tally, axes: &[usize], mut layout: Layout, mut best: Estimate) -> (Layout, Estimate) {
+        let split: Dims = (0..axes.len()).rev().filter(|&axis| layout.tile[axis] == 1).take(2).collect();
+        let tiles: &[usize] = if layout.group == 1 { &[2, 4, 8] } else { &[4, 8, 32] };
+        for axis in split {
+            let mut trial = layout.clone();
+            for &tile in tiles.iter().filter(|&&tile| axes[axis].is_multiple_of(tile)) {
+                trial.tile[axis] = tile;
+                let estimate = self.estimate(tally, axes, &trial);
+                let margin = if layout.group > 1 { machine::strategy(self.target).tile_margin } else { 1.0 };
+                if estimate.time * margin < best.time && estimate.code <= TILED_CODE {
+                    (layout.tile[axis], best) = (tile, estimate);
+                }
+            }
+        }
+        (layout, best)
+    }
+
+    pub fn estimate(&self, tally: &Tally, axes: &[usize], layout: &Layout) -> Estimate {
+        estimate(tally, axes, layout, self.target)
+    }
+}
