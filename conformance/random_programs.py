@@ -6,8 +6,8 @@
     random_programs.py --count 1000 --tight       each plan within random budgets, far below the device's
     random_programs.py --first 731 --shrink out   cut one failure down, and dump its stages under out/
 
-Each program runs under the planner's own plan, unfused, and with each group size forced. Results must be equal.
-Those with odd seeds are donated their arguments. Tight budgets make these small programs spill, retry and re-plan as
+Each program runs under the planner's own plan, unfused, with each group size forced, and with its loops in phases.
+Results must be equal. Those with odd seeds are donated their arguments. Tight budgets make these small programs spill, retry and re-plan as
 large ones do, and the last line counts the programs that took each of those fallbacks.
 """
 
@@ -96,7 +96,8 @@ def on_the_cpu() -> bool:
 
 def all_plans() -> list[Plan]:
     groups = CPU_GROUPS if on_the_cpu() else GPU_GROUPS
-    return [{}, {"frit__unfused": True}, *({"frit__group": group} for group in groups)]
+    phased = [] if on_the_cpu() else [{"frit__phased": True}, {"frit__phased": True, "frit__unfused": True}]
+    return [{}, {"frit__unfused": True}, *({"frit__group": group} for group in groups), *phased]
 
 
 def plans_for(seed: int, forced: int | None, tight: bool) -> list[Plan]:

@@ -1,7 +1,8 @@
 //! Turns a plan into the host's steps: launches, control flow, and releasing each buffer after its last use.
 
-use frit_ir::{Literal, Op, OpKind, Value};
-use frit_kernel::{Kernel, KernelId, Launch, Schedule, Slot, SlotInfo, Step};
+use cranelift_entity::PrimaryMap;
+use frit_ir::{Literal, OpKind, Value};
+use frit_kernel::{Demand, Kernel, KernelId, Launch, Schedule, Scope, Slot, SlotInfo, Step};
 use frit_types::{ArrayType, Loc, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -9,8 +10,11 @@ use crate::donation;
 use crate::graph::Graph;
 use crate::kernel::{self, Made};
 use crate::lower::Param;
-use crate::passes::Runner;
-use crate::plan::{Fusion, Node, Plan, is_uploaded, remarks};
+use crate::passes::{History, Round, Runner};
+use crate::phases::{self, Linked};
+use crate::plan::phases::Phases;
+use crate::plan::remarks::{Boundary, Obstacle};
+use crate::plan::{Fusion, Host, Node, Plan, is_uploaded, remarks};
 
 pub fn schedule<'p>(graph: &'p Graph<'p>, plan: &Plan<'p>, passes: Runner) -> Result<Schedule> {
     let made = kernel::make_all(graph, &plan.fusions(graph), passes)?;
@@ -21,15 +25,45 @@ pub fn schedule<'p>(graph: &'p Graph<'p>, plan: &Plan<'p>, passes: Runner) -> Re
         schedule: Schedule::default(),
         slots: FxHashMap::default(),
         constants: FxHashMap::default(),
-        kernels: FxHashMap::default(),
+        kernels: Kernels::default(),
     };
     let region = plan.region;
     writer.schedule.params = writer.slots(&region.params);
-    (writer.schedule.steps, _) = writer.region(plan, &region.params);
+    (writer.schedule.steps, _) = writer.region(plan, &region.params)?;
     writer.schedule.results = writer.slots(&region.results);
-    let mut kernels: Vec<(Kernel, KernelId)> = writer.kernels.into_iter().collect();
-    kernels.sort_unstable_by_key(|entry| entry.1);
-    Ok(Schedule { kernels: kernels.into_iter().map(|entry| entry.0).collect(), ..writer.schedule })
+    let Finished { kernels, origins, histories } = writer.kernels.finish();
+    histories.iter().for_each(|(id, history)| passes.trace.keep_history(id, history));
+    Ok(Schedule { kernels, origins, ..writer.schedule })
+}
+
+/// Numbers kernels, so that equal ones are one.
+#[derive(Default)]
+struct Kernels {
+    ids: FxHashMap<Kernel, KernelId>,
+    origins: PrimaryMap<KernelId, Vec<Loc>>,
+    histories: PrimaryMap<KernelId, History>,
+}
+
+struct Finished {
+    kernels: PrimaryMap<KernelId, Kernel>,
+    origins: PrimaryMap<KernelId, Vec<Loc>>,
+    histories: PrimaryMap<KernelId, History>,
+}
+
+impl Kernels {
+    fn number(&mut self, kernel: Kernel, origins: Vec<Loc>, history: History) -> KernelId {
+        *self.ids.entry(kernel).or_insert_with(|| {
+            self.histories.push(history);
+            self.origins.push(origins)
+        })
+    }
+
+    fn finish(self) -> Finished {
+        let mut kernels: Vec<(Kernel, KernelId)> = self.ids.into_iter().collect();
+        kernels.sort_unstable_by_key(|entry| entry.1);
+        let kernels = kernels.into_iter().map(|entry| entry.0).collect();
+        Finished { kernels, origins: self.origins, histories: self.histories }
+    }
 }
 
 struct Writer<'a, 'p> {
@@ -40,13 +74,15 @@ struct Writer<'a, 'p> {
     schedule: Schedule,
     slots: FxHashMap<Value, Slot>,
     constants: FxHashMap<(&'p ArrayType, &'p frit_ir::Literal), Slot>,
-    kernels: FxHashMap<Kernel, KernelId>,
+    kernels: Kernels,
 }
 
 /// The values that a node reads or takes over, and those that it makes.
 fn uses_and_results(node: &Node) -> (Vec<Value>, Vec<Value>) {
     match node {
-        Node::Host { op, captured, .. } => (op.operands.iter().chain(captured).copied().collect(), op.results.to_vec()),
+        Node::Host(host) => {
+            (host.op.operands.iter().chain(&host.captured).copied().collect(), host.op.results.to_vec())
+        }
         Node::Kernel(fusion) => {
             let (arrays, results): (Vec<Value>, Vec<Value>) = sinks(fusion).unzip();
             let mut uses: Vec<Value> = fusion.inputs.keys().copied().chain(arrays).collect();
@@ -64,7 +100,7 @@ fn sinks<'a>(fusion: &'a Fusion) -> impl Iterator<Item = (Value, Value)> + 'a {
 
 impl<'p> Writer<'_, 'p> {
     /// The steps of a region that may release the values in `owned`, and which of its own values it has left.
-    fn region(&mut self, plan: &Plan<'p>, owned: &[Value]) -> (Vec<Step>, Vec<Value>) {
+    fn region(&mut self, plan: &Plan<'p>, owned: &[Value]) -> Result<(Vec<Step>, Vec<Value>)> {
         let traffic: Vec<_> = plan.nodes.iter().map(uses_and_results).collect();
         let mut last_use = FxHashMap::default();
         for (position, (uses, results)) in traffic.iter().enumerate() {
@@ -84,17 +120,17 @@ impl<'p> Writer<'_, 'p> {
             let (dying, unused) = (dying(uses), dying(results));
             match node {
                 Node::Kernel(fusion) => self.kernel(fusion, &dying, &mut steps),
-                Node::Host { op, regions, captured, remark, fallback } => {
-                    self.schedule.fallbacks.extend(*fallback);
-                    self.schedule.remarks.extend(remark.clone());
-                    self.host(op, regions, captured, &dying, &mut steps);
+                Node::Host(host) => {
+                    self.schedule.fallbacks.extend(host.fallback);
+                    self.schedule.remarks.extend(host.remark.clone());
+                    self.host(host, &dying, &mut steps)?;
                 }
             }
             self.release(&unused, &mut steps);
         }
         let mut left: Vec<Value> = held.into_iter().collect();
         left.sort_unstable();
-        (steps, left)
+        Ok((steps, left))
     }
 
     fn kernel(&mut self, fusion: &Fusion<'p>, dying: &[Value], steps: &mut Vec<Step>) {
@@ -141,12 +177,7 @@ impl<'p> Writer<'_, 'p> {
         }
         steps.extend(scratch.iter().copied().map(Step::Allocate));
         if !kernel.body.is_empty() {
-            let next = KernelId::from_u32(self.kernels.len() as u32);
-            let kernel = *self.kernels.entry(kernel).or_insert(next);
-            if kernel == next {
-                self.schedule.origins.push(origins);
-                self.passes.trace.keep_history(kernel, &history);
-            }
+            let kernel = self.kernels.number(kernel, origins, history);
             let stages = fusion.members.iter().filter_map(|member| member.stage.number()).collect();
             steps.push(Step::Launch(Launch {
                 kernel,
@@ -162,8 +193,9 @@ impl<'p> Writer<'_, 'p> {
         self.release(&read, steps);
     }
 
-    fn host(&mut self, op: &Op, regions: &[Plan<'p>], captured: &[Value], dying: &[Value], steps: &mut Vec<Step>) {
-        match (&op.kind, regions) {
+    fn host(&mut self, host: &Host<'p>, dying: &[Value], steps: &mut Vec<Step>) -> Result<()> {
+        let Host { op, regions, captured, .. } = host;
+        match (&op.kind, &regions[..]) {
             (OpKind::While, [condition, body]) => {
                 let carries = &body.region.params;
                 let slots = self.slots(carries);
@@ -172,37 +204,25 @@ impl<'p> Writer<'_, 'p> {
                     dying.iter().partition(|value| captured.contains(value));
                 self.assign(carries, &op.operands, steps);
                 self.release(&given_up, steps);
-
-                let (mut iteration, mut left) = self.region(body, carries);
-                self.assign(carries, &body.region.results, &mut iteration);
-                left.retain(|value| !carries.contains(value));
-                self.release(&left, &mut iteration);
-                if let Some(counter) = self.graph.counter(op) {
-                    steps.push(Step::Repeat { iterations: counter.iterations, body: iteration });
-                } else {
-                    let (head, left) = self.region(condition, &[]);
-                    steps.push(Step::While {
-                        head,
-                        condition: self.slot(condition.region.results[0]),
-                        body: iteration,
-                    });
-                    self.release(&left, steps);
+                match host.phases {
+                    Some(phases) => self.in_phases(host, phases, steps)?,
+                    None => self.repeat(host, steps)?,
                 }
                 self.assign(&op.results, carries, steps);
                 self.release(carries, steps);
                 self.release(&kept, steps);
-                return;
+                return Ok(());
             }
             (OpKind::Case, _) => {
                 let mut branches = vec![];
                 for plan in regions {
-                    let (mut branch, left) = self.region(plan, dying);
+                    let (mut branch, left) = self.region(plan, dying)?;
                     self.assign(&op.results, &plan.region.results, &mut branch);
                     self.release(&left, &mut branch);
                     branches.push(branch);
                 }
                 steps.push(Step::Case { index: self.slot(op.operands[0]), branches });
-                return;
+                return Ok(());
             }
             (OpKind::Call(call), _) => {
                 let (args, results) = (self.slots(&op.operands), self.slots(&op.results));
@@ -218,6 +238,64 @@ impl<'p> Writer<'_, 'p> {
             _ => self.assign(&op.results, &op.operands, steps),
         }
         self.release(dying, steps);
+        Ok(())
+    }
+
+    /// The steps of a loop whose carries are in their slots.
+    fn repeat(&mut self, Host { op, regions, .. }: &Host<'p>, steps: &mut Vec<Step>) -> Result<()> {
+        let (condition, body, carries) = (&regions[0], &regions[1], &regions[1].region.params);
+        let (mut iteration, mut left) = self.region(body, carries)?;
+        self.assign(carries, &body.region.results, &mut iteration);
+        left.retain(|value| !carries.contains(value));
+        self.release(&left, &mut iteration);
+        if let Some(counter) = self.graph.counter(op) {
+            steps.push(Step::Repeat { iterations: counter.iterations, body: iteration });
+        } else {
+            let (head, left) = self.region(condition, &[])?;
+            steps.push(Step::While { head, condition: self.slot(condition.region.results[0]), body: iteration });
+            self.release(&left, steps);
+        }
+        Ok(())
+    }
+
+    /// The same steps, as one launch.
+    fn in_phases(
+        &mut self,
+        host: &Host<'p>,
+        Phases { block_threads, total }: Phases,
+        steps: &mut Vec<Step>,
+    ) -> Result<()> {
+        let (others, mut inner) = (std::mem::take(&mut self.kernels), vec![]);
+        self.repeat(host, &mut inner)?;
+        let Finished { kernels, origins, histories } = std::mem::replace(&mut self.kernels, others).finish();
+        let carries = self.slots(&host.regions[1].region.params);
+        let parts =
+            phases::Parts { steps: &inner, carries: &carries, kernels: &kernels, origins: &origins, block_threads };
+        let Linked { mut draft, args, origins, source, before, after } =
+            phases::link(&parts, &mut self.schedule.slots, self.passes.target);
+        if self.passes.trace.keeps_text {
+            draft.history = histories.into_iter().flat_map(|(_, history)| history).collect();
+            draft.remember("link");
+        }
+        self.passes.run(Round::Finish, &mut draft)?;
+        let demand = Demand {
+            blocks: 1,
+            block_threads,
+            resident: block_threads as f64,
+            latency: total.time,
+            ..Demand::default()
+        };
+        let launch = Launch {
+            kernel: self.kernels.number(draft.kernel, origins, draft.history),
+            args,
+            scope: Scope::Grid,
+            source,
+            boundary: Boundary::Refused(Obstacle::Phases).to_string(),
+            stages: Vec::from_iter(host.op.id().map(Value::as_u32)),
+            demand: (!total.follows_data).then_some(demand),
+        };
+        steps.extend(before.into_iter().chain([Step::Launch(launch)]).chain(after));
+        Ok(())
     }
 
     fn assign(&mut self, to: &[Value], from: &[Value], steps: &mut Vec<Step>) {

@@ -15,7 +15,7 @@ use crate::judge;
 use crate::layout::Layout;
 use crate::lower::{self, Lowered, Param, Retry};
 use crate::machine::roofline;
-use crate::passes::{Phase, Runner};
+use crate::passes::{History, Round, Runner};
 use crate::plan::Fusion;
 use crate::plan::estimate::{Estimate, price};
 use crate::signature::{self, Names};
@@ -44,8 +44,7 @@ pub struct Made {
     pub layout: Layout,
     pub demand: Demand,
     pub fallbacks: BTreeSet<Fallback>,
-    /// For a dump: the draft after each step that changed it.
-    pub history: Vec<(&'static str, String)>,
+    pub history: History,
 }
 
 /// The kernel under one layout: correct, but not yet tuned.
@@ -111,7 +110,10 @@ impl Made {
 fn make<'p>(graph: &'p Graph<'p>, fusion: &Fusion<'p>, passes: Runner) -> Result<Made> {
     let Candidate { layout, lowered, mut fallbacks, demand, time } = best_candidate(graph, fusion, passes)?;
     let Lowered { mut draft, mut params, origins, inherited, .. } = lowered;
-    passes.run(Phase::Tune, &mut draft)?;
+    passes.run(Round::Tune, &mut draft)?;
+    if !draft.is_phase {
+        passes.run(Round::Finish, &mut draft)?;
+    }
     let kernel = draft.kernel;
     // What lowering did not ask for is a spilled array.
     let param =
@@ -131,7 +133,7 @@ fn best_candidate<'a, 'p>(graph: &'p Graph<'p>, fusion: &'a Fusion<'p>, passes: 
             return Ok(candidate);
         }
         let mut preview = candidate.lowered.draft.clone();
-        passes.run(Phase::Preview, &mut preview)?;
+        passes.run(Round::Preview, &mut preview)?;
         let handicap = layout.handicap(&fusion.axes, fusion.has_programs().then_some(estimate.code));
         let demand = passes.trace.time("judge", || judge::judge(&preview.kernel, estimate, passes.target));
         let judged = roofline::launch_time(&demand, passes.target);
@@ -190,12 +192,12 @@ fn with_layout<'a, 'p>(
         if passes.trace.keeps_text {
             draft.remember("lower");
         }
-        passes.run(Phase::Allocate, draft)?;
+        passes.run(Round::Allocate, draft)?;
         if draft.spilled.iter().any(|mem| draft.tiles.contains(mem)) {
             (retry.untiled, retry.wholly_untiled) = (true, retry.untiled);
             continue;
         }
-        passes.run(Phase::Synchronise, draft)?;
+        passes.run(Round::Synchronise, draft)?;
         let spills =
             lowered.spills.iter().filter(|&&(mem, _)| draft.kernel.mems[mem].cells > 0).map(|&(_, spill)| spill);
         let shared = (!draft.spilled.is_empty()).then_some(Fallback::SharedSpill);

@@ -49,13 +49,27 @@ pub struct Layout {
     pub tile: Dims,
     /// Threads for each instance: a power of two.
     pub group: usize,
-    /// Threads for each block, if the program has asked for a number.
-    pub block: Option<usize>,
+    pub block: Block,
+}
+
+/// What decides the threads in each block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Block {
+    /// The group and the number of instances.
+    Free,
+    /// The program has asked for so many.
+    Given(usize),
+    /// It is a [phase](crate::phases) of a kernel whose blocks have so many.
+    Phase(usize),
 }
 
 impl Layout {
     pub fn instances(&self, axes: &[usize]) -> usize {
         axes.iter().zip(&self.tile).map(|(size, tile)| size / tile).product()
+    }
+
+    pub fn is_phase(&self) -> bool {
+        matches!(self.block, Block::Phase(_))
     }
 
     pub fn scope(&self, target: &Target) -> Scope {
@@ -70,7 +84,7 @@ impl Layout {
     pub fn block_threads(&self, axes: &[usize], target: &Target) -> usize {
         let (warp, most) = (target.warp as usize, target.max_block_threads as usize);
         match self.scope(target) {
-            _ if let Some(block) = self.block => block,
+            _ if let Block::Given(block) | Block::Phase(block) = self.block => block,
             Scope::Grid => (self.group / grid_blocks(target)).max(4 * warp).min(most),
             _ if self.group > warp => self.group,
             _ => {

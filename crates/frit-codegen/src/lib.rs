@@ -2,9 +2,11 @@
 //!
 //! [`stage`] decides which values are stored, [`plan`] gathers their stages into kernels and lays each on the device,
 //! [`lower`] writes the kernels, [`passes`] finishes them, and [`host`] writes the steps between them.
+//! [`phases`] links the steps of a loop into one kernel.
 
 mod access;
 mod donation;
+mod edit;
 mod graph;
 mod host;
 mod index;
@@ -15,6 +17,7 @@ mod lower;
 mod machine;
 mod masks;
 mod passes;
+mod phases;
 mod plan;
 mod signature;
 mod split;
@@ -37,6 +40,8 @@ pub use crate::trace::{Culprit, Records, Trace};
 pub struct Options {
     /// Gives each stage a kernel of its own, and keeps all control flow on the host.
     pub unfused: bool,
+    /// Makes each loop a kernel of phases wherever that is possible, instead of the cost model's choice.
+    pub phased: bool,
     /// Keeps a scatter's sums of floats in order, and so does without atomics for them.
     pub deterministic: bool,
     /// The threads for each instance, wherever that is possible, instead of the cost model's choice.

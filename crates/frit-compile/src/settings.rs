@@ -36,6 +36,7 @@ const PROGRAM: &[&str] = &[
     "ptx_override",
     "strict",
     "_unfused",
+    "_phased",
     "_group",
     "_budgets",
     "_panic",
@@ -150,6 +151,7 @@ impl Settings {
             "strict" => self.strict = flag(value)?,
             "_devices" => self.simulated_devices = value.parse().ok().filter(|&count| count > 0).ok_or("1 to 255")?,
             "_unfused" => self.codegen.unfused = flag(value)?,
+            "_phased" => self.codegen.phased = flag(value)?,
             "_group" => {
                 let group = value.parse().ok().filter(|group: &u32| group.is_power_of_two());
                 self.codegen.group = Some(group.ok_or("the powers of two")?);

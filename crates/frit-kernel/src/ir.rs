@@ -218,8 +218,8 @@ pub enum Exchange {
     IfEqual(Reg),
 }
 
-/// Consecutive cells on their way from read-only global memory to shared memory: 4, 8 or 16 bytes, aligned to that
-/// size.
+/// Consecutive cells on their way from global memory to shared memory: 4, 8 or 16 bytes, aligned to that size. Nothing
+/// may write them until they have arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AsyncCopy {
     pub to: Address,

@@ -149,8 +149,18 @@ pub fn lower<'p>(
         ..kernel
     };
     let (has_loop, tiles) = (fusion.has_loop(), tiles.finish());
-    let draft =
-        Draft { kernel, group: layout.group, active, guard, has_loop, private, tiles, alternating, ..Draft::default() };
+    let draft = Draft {
+        kernel,
+        group: layout.group,
+        active,
+        guard,
+        has_loop,
+        is_phase: layout.is_phase(),
+        private,
+        tiles,
+        alternating,
+        ..Draft::default()
+    };
     Ok(Lowered { draft, params, spills, inherited: reuse.finish(), origins, findings })
 }
 

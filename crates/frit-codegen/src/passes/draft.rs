@@ -24,6 +24,8 @@ pub struct Draft {
     pub guard: Option<Reg>,
     /// Whether it runs a loop of the program, and not only loops over elements.
     pub has_loop: bool,
+    /// Whether it is to be a [phase](crate::phases) of a larger kernel, so that no thread may end.
+    pub is_phase: bool,
     /// Arrays that nothing reads after the kernel.
     pub private: Vec<Mem>,
     /// The shared arrays in which matmuls stage their operands. They cannot be spilled.
@@ -33,9 +35,11 @@ pub struct Draft {
     pub pipelined: Vec<Mem>,
     /// The shared arrays for which there is no room.
     pub spilled: Vec<Mem>,
-    /// For a dump: its text after each step that changed it.
-    pub history: Vec<(&'static str, String)>,
+    pub history: History,
 }
+
+/// For a dump: a draft's text after each step that changed it.
+pub type History = Vec<(&'static str, String)>;
 
 /// An array with two halves, which the iterations of a loop take in turn.
 #[derive(Clone, Copy)]
@@ -59,6 +63,7 @@ impl fmt::Display for Draft {
         write!(f, "group={} active={}", self.group, self.active)?;
         self.guard.iter().try_for_each(|guard| write!(f, " guard={guard}"))?;
         f.write_str(if self.has_loop { " has_loop" } else { "" })?;
+        f.write_str(if self.is_phase { " is_phase" } else { "" })?;
         let alternating = self.alternating.iter().map(|Alternating { mem, depth }| format!("{mem}: {depth}"));
         let lists = [
             ("private", listed(&self.private)),
@@ -91,6 +96,7 @@ impl FromStr for Draft {
                 "active" => draft.active = lexer.number()?,
                 "guard" => draft.guard = Some(parse::entity(lexer)?),
                 "has_loop" => draft.has_loop = true,
+                "is_phase" => draft.is_phase = true,
                 "private" => draft.private = mems(lexer)?,
                 "tiles" => draft.tiles = mems(lexer)?,
                 "alternating" => draft.alternating = lexer.list("[", "]", alternating)?,

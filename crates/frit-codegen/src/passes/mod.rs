@@ -25,7 +25,7 @@ use frit_kernel::{Stmt, Target, Ty};
 use frit_types::{Error, Result};
 
 pub use self::barriers::BOUNDARY;
-pub use self::draft::{Alternating, Draft};
+pub use self::draft::{Alternating, Draft, History};
 use self::prefetch::Distance;
 use crate::trace::{Culprit, Trace};
 
@@ -33,13 +33,13 @@ struct Pass {
     name: &'static str,
     /// Whether a kernel is correct without it, if only slower.
     is_optional: bool,
-    phase: Phase,
+    round: Round,
     run: fn(&mut Draft, &Target),
 }
 
-/// A fusion may be lowered several times, and only some of its drafts get as far as each phase.
+/// A fusion may be lowered several times, and only some of its drafts get as far as each round.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Phase {
+pub enum Round {
     /// Every attempt. It is abandoned if the tiles of its matmuls do not fit shared memory.
     Allocate,
     /// Each layout that is a candidate. The kernel is correct afterwards.
@@ -48,37 +48,39 @@ pub enum Phase {
     Preview,
     /// The layout that was chosen.
     Tune,
+    /// A whole kernel: one fusion, or several that have been linked as [phases](crate::phases).
+    Finish,
 }
 
-const fn required(phase: Phase, name: &'static str, run: fn(&mut Draft, &Target)) -> Pass {
-    Pass { name, is_optional: false, phase, run }
+const fn required(round: Round, name: &'static str, run: fn(&mut Draft, &Target)) -> Pass {
+    Pass { name, is_optional: false, round, run }
 }
 
-const fn optional(phase: Phase, name: &'static str, run: fn(&mut Draft, &Target)) -> Pass {
-    Pass { name, is_optional: true, phase, run }
+const fn optional(round: Round, name: &'static str, run: fn(&mut Draft, &Target)) -> Pass {
+    Pass { name, is_optional: true, round, run }
 }
 
 /// In the order in which they run.
 const PASSES: &[Pass] = &[
     // Lowering writes every value to an array too, and only this finds out which arrays are needed.
-    required(Phase::Allocate, "prune", |draft, _| prune::prune(draft)),
+    required(Round::Allocate, "prune", |draft, _| prune::prune(draft)),
     // Before allocation, because it multiplies the size of tiles.
-    optional(Phase::Allocate, "software-pipeline", pipeline::pipeline),
-    required(Phase::Allocate, "allocate-shared", shared::allocate),
+    optional(Round::Allocate, "software-pipeline", pipeline::pipeline),
+    required(Round::Allocate, "allocate-shared", shared::allocate),
     // Before spilling, after which an array of one block would look like one of the whole grid.
-    required(Phase::Synchronise, "place-barriers", barriers::place_barriers),
-    required(Phase::Synchronise, "spill-shared", shared::spill),
-    optional(Phase::Preview, "prefetch-next", |draft, target| prefetch::prefetch(draft, target, Distance::Next)),
-    optional(Phase::Tune, "prefetch", |draft, target| prefetch::prefetch(draft, target, Distance::Enough)),
-    optional(Phase::Tune, "hoist-loads", hoist_loads::hoist_loads),
-    optional(Phase::Tune, "combine-stores", combine::combine_stores),
-    optional(Phase::Tune, "overlap-divisions", divide::overlap_divisions),
+    required(Round::Synchronise, "place-barriers", barriers::place_barriers),
+    required(Round::Synchronise, "spill-shared", shared::spill),
+    optional(Round::Preview, "prefetch-next", |draft, target| prefetch::prefetch(draft, target, Distance::Next)),
+    optional(Round::Tune, "prefetch", |draft, target| prefetch::prefetch(draft, target, Distance::Enough)),
+    optional(Round::Tune, "hoist-loads", hoist_loads::hoist_loads),
+    optional(Round::Tune, "combine-stores", combine::combine_stores),
+    optional(Round::Tune, "overlap-divisions", divide::overlap_divisions),
     // The last two, which only change loops, leave dead code.
-    optional(Phase::Tune, "prune-loops", |draft, _| prune::prune_loops(draft)),
-    optional(Phase::Tune, "choose-occupancy", occupancy::choose_occupancy),
+    optional(Round::Tune, "prune-loops", |draft, _| prune::prune_loops(draft)),
+    optional(Round::Tune, "choose-occupancy", occupancy::choose_occupancy),
+    required(Round::Tune, "number-params", params::number_params),
     // After all that adds loops or changes their lengths.
-    required(Phase::Tune, "place-polls", poll::place_polls),
-    required(Phase::Tune, "number-params", params::number_params),
+    required(Round::Finish, "place-polls", poll::place_polls),
 ];
 
 /// Runs passes as a [`Trace`] asks.
@@ -91,8 +93,8 @@ pub struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    pub fn run(&self, phase: Phase, draft: &mut Draft) -> Result<()> {
-        let mut passes = PASSES.iter().filter(|pass| pass.phase == phase && !self.skipped.contains(&pass.name));
+    pub fn run(&self, round: Round, draft: &mut Draft) -> Result<()> {
+        let mut passes = PASSES.iter().filter(|pass| pass.round == round && !self.skipped.contains(&pass.name));
         passes.try_for_each(|pass| {
             self.run_one(pass, draft).map_err(|fault| {
                 self.trace.blame(Culprit { pass: pass.name, is_optional: pass.is_optional });

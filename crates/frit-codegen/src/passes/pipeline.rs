@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Draft;
 use super::prune::prune;
-use super::unroll::define;
+use crate::edit::define;
 use crate::machine::occupancy;
 
 const MAX_BUFFERS: usize = 4;

@@ -9,7 +9,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Draft;
 use super::prune::prune;
-use super::unroll::{define, unroll};
+use super::unroll::unroll;
+use crate::edit::define;
 use crate::judge::judge_iteration;
 use crate::machine::occupancy;
 

@@ -3,11 +3,11 @@
 //! A spilled array keeps its meaning: each block has a copy of its own. So spilling changes only addresses, and neither
 //! the lowering nor the barriers depend on where an array ends up.
 
-use frit_kernel::{Binary, Cast, Expr, Kernel, Mem, Memory, Reg, Space, Stmt, Target, Tile, Ty};
+use frit_kernel::{Binary, Expr, Memory, Space, Target, Tile, Ty};
 use rustc_hash::FxHashMap;
 
 use super::Draft;
-use super::unroll::define;
+use crate::edit::{define, redirect, widened};
 
 /// Gives each shared array its offset, and notes those that do not fit, the largest ones. Tiles come first, because
 /// they can be nowhere else.
@@ -47,25 +47,4 @@ pub fn spill(Draft { kernel, spilled, .. }: &mut Draft, target: &Target) {
     redirect(kernel, &mut body, &starts);
     prologue.append(&mut body);
     kernel.body = prologue;
-}
-
-/// Adds to each address in a spilled array the start of the block's copy.
-fn redirect(kernel: &mut Kernel, stmts: &mut Vec<Stmt>, starts: &FxHashMap<Mem, Reg>) {
-    let mut moved = FxHashMap::default();
-    for mut stmt in std::mem::take(stmts) {
-        stmt.children_mut().for_each(|inner| redirect(kernel, inner, starts));
-        for address in stmt.addresses_mut() {
-            let Some(&start) = starts.get(&address.mem) else { continue };
-            address.index = *moved.entry((start, address.index)).or_insert_with(|| {
-                let ty = if kernel.regs[start] == Ty::I64 { Ty::I64 } else { kernel.regs[address.index] };
-                let [start, index] = [start, address.index].map(|reg| widened(kernel, reg, ty, stmts));
-                define(kernel, ty, Expr::Binary(Binary::Add, start, index), stmts)
-            });
-        }
-        stmts.push(stmt);
-    }
-}
-
-fn widened(kernel: &mut Kernel, reg: Reg, ty: Ty, stmts: &mut Vec<Stmt>) -> Reg {
-    if kernel.regs[reg] == ty { reg } else { define(kernel, ty, Expr::Cast(Cast::Signed, reg), stmts) }
 }

@@ -4,6 +4,8 @@ use frit_kernel::{Binary, Counter, Expr, Kernel, Reg, Stmt, Ty, Var};
 use frit_types::Direction;
 use rustc_hash::FxHashMap;
 
+use crate::edit::define;
+
 /// A loop that does as many iterations as it can of the loop with this counter and body, `factor` at a time. It is
 /// preceded by its own counter's start, and followed by the setting of `counter` to the first iteration that is left.
 pub fn unroll(kernel: &mut Kernel, counter: Counter, body: &[Stmt], factor: usize) -> Vec<Stmt> {
@@ -29,12 +31,6 @@ pub fn unroll(kernel: &mut Kernel, counter: Counter, body: &[Stmt], factor: usiz
     let joined = Stmt::Loop { head, condition, body: inner, counter: Some(Counter { var: round, iterations: rounds }) };
     all.extend([Stmt::Set(round, zero), joined, Stmt::Set(counter, done)]);
     all
-}
-
-pub fn define(kernel: &mut Kernel, ty: Ty, expr: Expr, stmts: &mut Vec<Stmt>) -> Reg {
-    let reg = kernel.regs.push(ty);
-    stmts.push(Stmt::Let(reg, expr));
-    reg
 }
 
 /// Copies one iteration, with registers of its own.

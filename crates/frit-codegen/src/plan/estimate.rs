@@ -252,12 +252,15 @@ impl Estimator<'_> {
         let (needed, available) =
             (registers::for_values(values), occupancy::registers_each(target, block_threads) as f64);
         let instructions = sums.instructions * registers::spill_factor(needed, available);
-        let by_shared = occupancy::blocks_by_shared(target, sums.shared_bytes).max(1).saturating_mul(block_threads);
+        // A kernel of phases has one block on each processor.
+        let blocks_each =
+            if layout.is_phase() { 1 } else { occupancy::blocks_by_shared(target, sums.shared_bytes).max(1) };
         let threads = instances.saturating_mul(layout.group);
         let demand = Demand {
             blocks: threads.div_ceil(block_threads),
             block_threads,
-            resident: occupancy::resident_threads(target, needed.min(available)).min(by_shared as f64),
+            resident: occupancy::resident_threads(target, needed.min(available))
+                .min(blocks_each.saturating_mul(block_threads) as f64),
             issue: instructions + sums.extra_issue,
             latency: instructions * target.costs.instruction + sums.waiting,
             scattered: 0.0,

@@ -207,6 +207,12 @@ impl<'p> Fusion<'p> {
         }
     }
 
+    /// Its best layout as a phase, if it can be one. Programs that wait for each other must not take turns on a
+    /// block, and a fusion with a limit is large enough alone.
+    pub fn as_phase(&self, search: &Search) -> Option<(Layout, Estimate)> {
+        search.try_best(&self.tally, &self.axes).filter(|_| !self.tally.has_locks && self.limit.is_none())
+    }
+
     /// Takes a thread for each instance if that is nearly as fast, since memory is then gone through in order. And such
     /// a thread reads only what it writes, where the spare lanes of a group read their neighbours' elements, so the
     /// kernel can write over its inputs.

@@ -53,7 +53,7 @@ impl Search<'_> {
                     0 => rows[axis].or(columns[axis]).unwrap_or(axes[axis]),
                     _ => 1,
                 };
-                Layout { tile: (0..axes.len()).map(tile).collect(), group, block: None }
+                Layout { tile: (0..axes.len()).map(tile).collect(), group, block: self.block() }
             });
 
         // Tiles that leave threads without accumulators, or take several passes, are estimated only if there are no

@@ -2,12 +2,14 @@
 //!
 //! Stages are taken from the last to the first. Each joins a kernel that runs no later than anything that needs it,
 //! which rules out cycles, if the cost model finds that faster than a kernel of its own. A loop or branch is one more
-//! stage, with one more choice: to stay on the host, with its regions planned in the same way.
+//! stage, with one more choice: to stay on the host, with its regions planned in the same way. The kernels of
+//! such a loop may then become the [`phases`] of one.
 
 pub mod estimate;
 mod fusion;
 pub mod labels;
 mod matmuls;
+pub mod phases;
 mod print;
 pub mod remarks;
 mod search;
@@ -21,12 +23,13 @@ pub use self::fusion::Fusion;
 use self::fusion::{Request, Trial, stitched_shape};
 use self::search::Search;
 
+use self::phases::{Phases, Weigher};
 use self::remarks::{Boundary, Obstacle};
 use crate::Options;
 use crate::access::Update;
 use crate::graph::{Graph, is_view};
 use crate::layout::MAX_SLOTS;
-use crate::machine;
+use crate::machine::{self, roofline};
 use crate::stage::{self, Stage};
 
 /// Kernels are not merged past this many instructions, and a loop with more than the second number stays on the host.
@@ -36,6 +39,9 @@ const MAX_LOOP_CODE: f64 = 40000.0;
 /// How much faster the host must promise to be. Estimates of loop kernels miss what stays in registers between stages.
 /// That is no concern round a loop of many iterations, which is a kernel either way.
 const HOST_MARGIN: f64 = 1.5;
+/// How much faster a kernel of phases must promise to be, than the host or than a kernel with one layout. Launches in a
+/// replayed graph are quicker than the model's, which is that of a launch on its own.
+const PHASE_MARGIN: f64 = 1.5;
 const MANY_ITERATIONS: f64 = 100.0;
 /// How many kernels a stage tries beside the first that needs it.
 const NEIGHBOURS: usize = 4;
@@ -55,14 +61,18 @@ const MAX_UPLOADED_SPLAT: usize = 4096;
 
 pub enum Node<'p> {
     Kernel(Box<Fusion<'p>>),
-    /// A loop, branch, call, callback or barrier, a reshape of a buffer, or a buffer with any contents.
-    Host {
-        op: &'p Op,
-        regions: Vec<Plan<'p>>,
-        captured: Vec<Value>,
-        remark: Option<Remark>,
-        fallback: Option<Fallback>,
-    },
+    Host(Box<Host<'p>>),
+}
+
+/// A loop, branch, call, callback or barrier, a reshape of a buffer, or a buffer with any contents.
+pub struct Host<'p> {
+    pub op: &'p Op,
+    pub regions: Vec<Plan<'p>>,
+    pub captured: Vec<Value>,
+    /// For a loop whose steps are not left to the host after all, but linked into one kernel.
+    pub phases: Option<Phases>,
+    pub remark: Option<Remark>,
+    pub fallback: Option<Fallback>,
 }
 
 pub struct Plan<'p> {
@@ -78,7 +88,8 @@ impl<'p> Plan<'p> {
     pub fn fusions<'a>(&'a self, graph: &Graph) -> Vec<&'a Fusion<'p>> {
         let inside = |node: &'a Node<'p>| match node {
             Node::Kernel(fusion) => vec![&**fusion],
-            Node::Host { op, regions, .. } => {
+            Node::Host(host) => {
+                let Host { op, regions, .. } = &**host;
                 let run = match (&op.kind, &regions[..]) {
                     (OpKind::While, [_, body]) if graph.counter(op).is_some() => vec![body],
                     (OpKind::While, [condition, body]) => vec![body, condition],
@@ -100,7 +111,7 @@ pub fn is_uploaded(graph: &Graph, value: Value) -> bool {
 
 pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, options: &Options) -> Plan<'p> {
     let [forced_group, forced_block] = [options.group, options.block].map(|size| size.map(|size| size as usize));
-    let search = Search { target, forced_group, forced_block };
+    let search = Search { target, forced_group, forced_block, phase_block: None };
     let mut planner = Planner {
         graph,
         search,
@@ -186,7 +197,9 @@ impl<'p> Planner<'_, 'p> {
         if let OpKind::Grid { .. } = op.kind {
             return self.add_grid(stage);
         }
-        if is_buffer || stage.host_only || self.options.unfused && !stage.bodies.is_empty() {
+        let is_requested =
+            self.options.unfused && !stage.bodies.is_empty() || self.options.phased && op.kind == OpKind::While;
+        if is_buffer || stage.host_only || is_requested {
             let obstacle = if stage.host_only { Obstacle::HostOnly } else { Obstacle::Requested };
             return self.add_host(stage, self.on_host(op), obstacle);
         }
@@ -204,12 +217,17 @@ impl<'p> Planner<'_, 'p> {
                 return self.add_host(stage, self.on_host(op), Obstacle::TooManyArrays);
             }
             let least_on_host = self.iterations(op) * self.search.target.costs.launch;
-            let on_host = (time > least_on_host && self.options.group.is_none()).then(|| self.on_host(op));
-            let is_outer = stage.bodies.iter().flat_map(|body| &body.stages).any(|inner| self.is_long_loop(inner.op));
-            if let Some(on_host) =
-                on_host.filter(|on_host| on_host.time * if is_outer { 1.0 } else { HOST_MARGIN } < time)
-            {
-                return self.add_host(stage, on_host, Obstacle::Slower);
+            if time > least_on_host && self.options.group.is_none() {
+                let on_host = self.on_host(op);
+                let is_outer =
+                    stage.bodies.iter().flat_map(|body| &body.stages).any(|inner| self.is_long_loop(inner.op));
+                if on_host.time * if is_outer { 1.0 } else { HOST_MARGIN } < time {
+                    return self.add_host(stage, on_host, Obstacle::Slower);
+                }
+                let whole = roofline::launch_time(&alone.estimate.demand, self.search.target);
+                if let Some(phases) = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, whole)) {
+                    return self.add_node(stage, on_host, Obstacle::Slower, Some(phases));
+                }
             }
         }
         if sink {
@@ -295,7 +313,8 @@ impl<'p> Planner<'_, 'p> {
         let mut allowance = alone - SHARED_LAUNCH * launch;
         let mut best = Err(match bound.checked_sub(1).map(|next| &self.nodes[next]) {
             None => Boundary::End,
-            Some(Node::Host { op, .. }) => Boundary::Host(op.kind.name()),
+            Some(Node::Host(host)) if host.phases.is_some() => Boundary::Refused(Obstacle::Phases),
+            Some(Node::Host(host)) => Boundary::Host(host.op.kind.name()),
             Some(Node::Kernel(_)) => Boundary::InPlace,
         });
         for node in [bound].into_iter().chain(kernels.take(NEIGHBOURS)) {
@@ -412,12 +431,37 @@ impl<'p> Planner<'_, 'p> {
         OnHost { regions, time }
     }
 
-    fn add_host(&mut self, stage: Stage<'p>, OnHost { regions, time }: OnHost<'p>, obstacle: Obstacle) {
-        let remark = (stage.op.kind == OpKind::While).then(|| remarks::on_host(&stage, obstacle));
-        let (op, node) = (stage.op, self.nodes.len());
+    fn weigher(&self) -> Weigher<'_, 'p> {
+        Weigher { graph: self.graph, search: self.search }
+    }
+
+    /// A loop's best form as a kernel of phases, if it may be one.
+    fn phases(&self, stage: &Stage, on_host: &OnHost) -> Option<Phases> {
+        let is_wanted = self.options.phased || !self.options.unfused;
+        let is_allowed = stage.op.kind == OpKind::While && is_wanted && self.limit(stage) != Some(0);
+        is_allowed.then(|| self.weigher().best(stage.op, &on_host.regions))?
+    }
+
+    fn pays(&self, phases: Phases, rival: f64) -> bool {
+        self.options.phased || PHASE_MARGIN * self.weigher().price(phases) < rival
+    }
+
+    fn add_host(&mut self, stage: Stage<'p>, on_host: OnHost<'p>, obstacle: Obstacle) {
+        let launched = || self.weigher().of_loop(stage.op, &on_host.regions).map_or(0.0, |total| total.time);
+        let phases = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, launched()));
+        self.add_node(stage, on_host, obstacle, phases);
+    }
+
+    fn add_node(&mut self, stage: Stage<'p>, on_host: OnHost<'p>, obstacle: Obstacle, phases: Option<Phases>) {
+        let (op, node, OnHost { mut regions, time }) = (stage.op, self.nodes.len(), on_host);
+        let remark = (op.kind == OpKind::While).then(|| remarks::on_host(&stage, obstacle, phases));
         op.operands.iter().for_each(|&value| self.need_buffer(value, node, op.kind == OpKind::While));
         stage.captured.iter().for_each(|&value| self.need_buffer(value, node, false));
-        self.nodes.push(Node::Host { op, regions, captured: stage.captured, remark, fallback: obstacle.fallback() });
-        self.time += time;
+        if let Some(phases) = phases {
+            self.weigher().lay_out(op, &mut regions, phases);
+        }
+        self.time += phases.map_or(time, |phases| self.weigher().price(phases).min(time));
+        let host = Host { op, regions, captured: stage.captured, phases, remark, fallback: obstacle.fallback() };
+        self.nodes.push(Node::Host(Box::new(host)));
     }
 }

@@ -8,7 +8,7 @@ use std::fmt::{self, Formatter};
 
 use frit_ir::text::listed;
 
-use super::{Fusion, Node, Plan};
+use super::{Fusion, Host, Node, Plan};
 use crate::stage::Stage;
 use crate::stage::print::{Printer, line};
 
@@ -17,10 +17,13 @@ impl Plan<'_> {
         for node in &self.nodes {
             match node {
                 Node::Kernel(fusion) => fusion.print(f, printer, depth)?,
-                Node::Host { op, regions, remark, .. } => {
+                Node::Host(host) => {
+                    let Host { op, regions, remark, phases, .. } = &**host;
+                    let place =
+                        phases.map_or("host".into(), |phases| format!("phases in blocks of {}:", phases.block_threads));
                     let (results, operands) = (printer.names(&op.results), printer.names(&op.operands));
                     let remark = remark.as_ref().map(|remark| format!(", which {}", remark.text)).unwrap_or_default();
-                    line(f, depth, format_args!("host {results} = {}({operands}){remark}", op.kind.name()))?;
+                    line(f, depth, format_args!("{place} {results} = {}({operands}){remark}", op.kind.name()))?;
                     for plan in regions {
                         line(f, depth + 1, format_args!("({}) {{", printer.names(&plan.region.params)))?;
                         plan.print(f, printer, depth + 2)?;

@@ -6,6 +6,7 @@ use frit_ir::{Op, OpKind, Value};
 use frit_kernel::{Fallback, Remark, Scope};
 
 use super::Fusion;
+use super::phases::Phases;
 use crate::graph::{Graph, is_view};
 use crate::layout::{Layout, MAX_SLOTS};
 use crate::stage::Stage;
@@ -21,6 +22,8 @@ pub enum Obstacle {
     Oversized,
     /// A kernel that runs the programs of a `Grid` runs nothing else.
     Programs,
+    /// Nor does a loop's kernel of phases.
+    Phases,
 }
 
 impl Obstacle {
@@ -64,6 +67,7 @@ impl fmt::Display for Boundary {
             Self::Refused(Obstacle::TooManyArrays) => "one kernel would take too many arrays",
             Self::Refused(Obstacle::Oversized) => "one kernel overflowed the registers or memory of a processor",
             Self::Refused(Obstacle::Programs) => "a Pallas kernel, or one of attention, is fused with nothing else",
+            Self::Refused(Obstacle::Phases) => "a loop that runs in phases is fused with nothing else",
             Self::Refused(Obstacle::Requested) => "fusion is turned off",
             Self::Refused(Obstacle::Slower | Obstacle::HostOnly) => "separate kernels are estimated to be faster",
         })
@@ -80,15 +84,15 @@ fn remark(stage: &Stage, scope: &str, why: String, culprit: Option<&Op>) -> Rema
     Remark { subject: stage.op.loc, text: format!("runs at {scope} scope: {why}"), cause: culprit.map(|op| op.loc) }
 }
 
-pub fn on_host(stage: &Stage, obstacle: Obstacle) -> Remark {
+pub fn on_host(stage: &Stage, obstacle: Obstacle, phases: Option<Phases>) -> Remark {
     let stages = inside(stage);
     let (why, culprit) = match obstacle {
-        Obstacle::HostOnly | Obstacle::Programs => match stages
+        Obstacle::HostOnly | Obstacle::Programs | Obstacle::Phases => match stages
             .iter()
             .find(|inner| inner.host_only && !matches!(inner.op.kind, OpKind::While | OpKind::Case))
         {
             Some(inner) if let OpKind::Grid { .. } = inner.op.kind => {
-                ("it launches a Pallas kernel, or one of attention".into(), Some(inner.op))
+                ("it holds a Pallas kernel, or one of attention or of a sort".into(), Some(inner.op))
             }
             Some(inner) if inner.op.kind == OpKind::Barrier => {
                 ("no kernel crosses its optimization barrier (from `jax.checkpoint`, perhaps)".into(), Some(inner.op))
@@ -105,13 +109,17 @@ pub fn on_host(stage: &Stage, obstacle: Obstacle) -> Remark {
         Obstacle::Slower => {
             let points = |inner: &&&Stage| inner.space.iter().product::<usize>();
             let op = stages.iter().max_by_key(points).map_or(stage.op, |inner| inner.op);
+            let which = if phases.is_some() { "layouts" } else { "kernels" };
             (
-                format!("separate kernels are estimated to be faster, given the size of its `{}`", op.kind.name()),
+                format!("separate {which} are estimated to be faster, given the size of its `{}`", op.kind.name()),
                 Some(op),
             )
         }
     };
-    remark(stage, "host", why, culprit)
+    match phases {
+        Some(_) => remark(stage, "grid", format!("it is one kernel of phases, because {why}"), culprit),
+        None => remark(stage, "host", why, culprit),
+    }
 }
 
 /// One remark for each outermost loop of a kernel that is wider than thread scope.

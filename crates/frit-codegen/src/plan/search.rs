@@ -5,7 +5,7 @@ use frit_types::Dims;
 
 use super::estimate::{Estimate, estimate};
 use super::tally::Tally;
-use crate::layout::{Layout, grid_blocks};
+use crate::layout::{Block, Layout, grid_blocks};
 use crate::machine;
 
 /// Tiles are not grown past this much code.
@@ -13,23 +13,30 @@ const TILED_CODE: f64 = 1500.0;
 /// A second way to split the axes is lowered too, if its estimate is within this factor of the best.
 const CLOSE: f64 = 1.2;
 
+#[derive(Clone, Copy)]
 pub struct Search<'a> {
     pub target: &'a Target,
     /// A group size to use wherever the target allows it.
     pub forced_group: Option<usize>,
     /// The block size of every `Grid`.
     pub forced_block: Option<usize>,
+    /// The block size of the kernel that the fusions are to be phases of.
+    pub phase_block: Option<usize>,
 }
 
 impl Search<'_> {
     pub fn best(&self, tally: &Tally, axes: &[usize]) -> (Layout, Estimate) {
-        let best = self.layouts(tally, axes, false).into_iter().min_by(|a, b| a.1.time.total_cmp(&b.1.time));
-        best.expect("there is a group size")
+        self.try_best(tally, axes).expect("there is a group size")
+    }
+
+    /// A phase may have no layout.
+    pub fn try_best(&self, tally: &Tally, axes: &[usize]) -> Option<(Layout, Estimate)> {
+        self.layouts(tally, axes, false).into_iter().min_by(|a, b| a.1.time.total_cmp(&b.1.time))
     }
 
     /// The best layout in which a thread takes no axis whole, and so runs no loop of its own.
     pub fn finest(&self, tally: &Tally, axes: &[usize]) -> (Layout, Estimate) {
-        let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group: 1, block: None };
+        let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group: 1, block: self.block() };
         let estimate = self.estimate(tally, axes, &layout);
         self.grow_tiles(tally, axes, layout, estimate)
     }
@@ -56,15 +63,19 @@ impl Search<'_> {
                 let group = self.group_for_repeatable(tally, group).min(block);
                 // A group of several warps is a whole block.
                 let group = if self.forced_block.is_some_and(|block| block != group) { group.min(warp) } else { group };
-                let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group, block: self.forced_block };
-                found.push((layout.clone(), self.estimate(tally, axes, &layout)));
+                let block = self.forced_block.map_or(self.block(), Block::Given);
+                let layout = Layout { tile: axes.iter().map(|_| 1).collect(), group, block };
+                found.extend(self.allows(group).then(|| (layout.clone(), self.estimate(tally, axes, &layout))));
+                continue;
+            }
+            if !self.allows(group) {
                 continue;
             }
             found.extend(self.best_for_matmul(tally, axes, group));
             let whole_axes = if group > block { (1 << axes.len()) - 1 } else { 0 }..1usize << axes.len();
             let layouts = whole_axes.map(|whole| {
                 let tile = axes.iter().enumerate().map(|(axis, &size)| if whole & 1 << axis != 0 { size } else { 1 });
-                Layout { tile: tile.collect(), group, block: None }
+                Layout { tile: tile.collect(), group, block: self.block() }
             });
             let mut ranked: Vec<_> = layouts.map(|layout| (self.estimate(tally, axes, &layout), layout)).collect();
             ranked.sort_by(|a, b| b.0.time.total_cmp(&a.0.time));
@@ -87,6 +98,15 @@ impl Search<'_> {
             found.push(grown);
         }
         found
+    }
+
+    pub(super) fn block(&self) -> Block {
+        self.phase_block.map_or(Block::Free, Block::Phase)
+    }
+
+    /// A group of several warps is a whole block, and a phase's blocks do not run at once.
+    fn allows(&self, group: usize) -> bool {
+        self.phase_block.is_none_or(|block| group <= self.target.warp as usize || group == block)
     }
 
     pub fn is_tiled(&self, tally: &Tally, layout: &Layout) -> bool {

@@ -152,11 +152,7 @@ impl Verifier<'_> {
             }
             Stmt::Copy(AsyncCopy { to, from, cells, when, reads }) => {
                 let (cell, source) = (self.for_matrices(to)?.cell, self.memory(from)?);
-                require!(
-                    matches!(source.space, Space::Global { writable: false, .. }),
-                    "{} is not read-only",
-                    from.mem
-                );
+                require!(matches!(source.space, Space::Global { .. }), "{} is not global", from.mem);
                 require!(
                     source.cell == cell && [4, 8, 16].contains(&(cells * cell.bytes())),
                     "it cannot copy these cells"

@@ -32,13 +32,16 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use crate::case::Case;
 
 /// The compiler options of each plan.
-const PLANS: [Plan; 8] = [
+const PLANS: [Plan; 11] = [
     &[],
     &[("frit__unfused", "1")],
     &[("frit__group", "1")],
     &[("frit__group", "8")],
     &[("frit__group", "32")],
     &[("frit__group", "128")],
+    &[("frit__phased", "1")],
+    &[("frit__phased", "1"), ("frit__unfused", "1"), ("frit__budgets", "processors=3")],
+    &[("frit__phased", "1"), ("frit__group", "128"), ("frit__budgets", "processors=2,index=0,params=4")],
     &[("frit__budgets", "shared=0,local=0,params=4,index=0,values=300")],
     &[("frit__group", "256"), ("frit__budgets", "shared=64,registers=16,threads=64,processors=4")],
 ];

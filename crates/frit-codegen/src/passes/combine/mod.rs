@@ -29,7 +29,7 @@ const LEAST_GAIN: f64 = 1.05;
 
 pub fn combine_stores(draft: &mut Draft, target: &Target) {
     let (kernel, threads, exists) = (&mut draft.kernel, draft.active, draft.guard);
-    if !draft.has_loop || !machine::strategy(target).combines_stores || kernel.is_cooperative() {
+    if !draft.has_loop || draft.is_phase || !machine::strategy(target).combines_stores || kernel.is_cooperative() {
         return;
     }
     // Before any loop is added, for the counters of those differ between threads.
