@@ -229,6 +229,43 @@ def test_logits_that_are_computed_again_cancel_against_their_saved_maximum(dtype
     assert_close(np.asarray(jax.jit(jax.grad(loss))(np.ones(16, x.dtype), x)), np.full(16, 40 / 16), 1e-2)
 
 
+WEIGHTS_FROM_A_SAVED_EXTREME = {
+    "subtracted": lambda s, saved: jnp.exp(s - saved(s.max(-1, keepdims=True))),
+    "negated and added": lambda s, saved: jnp.exp(-saved(s.max(-1, keepdims=True)) + s),
+    "with a temperature": lambda s, saved: jnp.exp((s - saved(s.max(-1, keepdims=True))) / 0.3),
+    "minimum": lambda s, saved: jnp.exp(saved((-s).min(-1, keepdims=True)) + s),
+    "equal": lambda s, saved: (s == saved(s.max(-1, keepdims=True))).astype(s.dtype),
+    "not less": lambda s, saved: (s >= saved(s.max(-1, keepdims=True))).astype(s.dtype),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("loop", [None, "forward", "reversed"])
+@pytest.mark.parametrize("name", WEIGHTS_FROM_A_SAVED_EXTREME)
+def test_scores_that_are_computed_again_agree_with_their_saved_extreme(name, loop, dtype):
+    """The two copies of the matmul are in different kernels, which may sum in different orders."""
+
+    def attend(q, k, v, real):
+        s = (q @ k.T + jnp.where(real, 0, -1e15).astype(dtype)) * 0.37
+        weights = WEIGHTS_FROM_A_SAVED_EXTREME[name](s, lambda m: checkpoint_name(lax.stop_gradient(m), "extreme"))
+        return tester.normalised(weights) @ v
+
+    def loss(v, q, k, real):
+        step = jax.checkpoint(attend, policy=jax.checkpoint_policies.save_only_these_names("extreme"))
+        if loop is None:
+            return step(q[0], k, v, real).astype("f").sum()
+        # The keys are carried, so the backward loop gets them from a scan output.
+        _, mixed = lax.scan(lambda k, q: (k[::-1], step(q, k, v, real)), k, q, reverse=loop == "reversed")
+        return mixed.astype("f").sum() / len(q)
+
+    rows = (normal(18, 64, 16) * 1e5).astype(jnp.dtype(dtype))
+    v, k, q = rows[0] / 1e5, rows[1], rows[2:]
+    real = np.outer(np.arange(64) < 55, np.arange(64) < 55)
+    # Each row's weights add up to one.
+    total = np.asarray(jax.jit(jax.value_and_grad(loss))(v.astype(q.dtype), q, k, real)[1], "f").sum(0)
+    assert_close(total, np.full(16, 64.0), 1e-2)
+
+
 @pytest.mark.devices("sim", "gpu")
 def test_the_check_for_skipping_leaves_the_loop_pipelined_and_converged():
     x = jax.ShapeDtypeStruct((8, 1024, 12, 64), jnp.bfloat16)

@@ -213,6 +213,9 @@ ENDLESS = {
         lambda x, i: (lax.fori_loop(0, 20_000, lambda _, x: jnp.sin(x), checked(i, x)), x[0]), x, jnp.arange(10**6)
     ),
     "nested": nested,
+    "few epochs": lambda x: lax.fori_loop(
+        0, 4, lambda e, x: lax.fori_loop(0, 5 * 10**8, lambda j, x: checked(e * 5 * 10**8 + j, x), x), x
+    ),
     "batch": lambda x: lax.fori_loop(0, 2 * 10**9, check_of_data, (-jnp.arange(len(x)), x)),
     "vmap": jax.vmap(lambda x: lax.fori_loop(0, 2 * 10**9, error_if_late, (x, x))),
     "switch": lambda x: lax.fori_loop(

@@ -308,11 +308,10 @@ impl Views<'_> {
 
 /// The operation of a combiner that is a single one, applied to an accumulator and an element.
 pub fn simple_combiner(combiner: &Region) -> Option<frit_types::BinaryOp> {
-    use frit_types::BinaryOp::*;
     let ([op], &[a, b]) = (&combiner.ops[..], &combiner.params[..]) else { return None };
     let direct = op.results == combiner.results && (op.operands[..] == [a, b] || op.operands[..] == [b, a]);
     match op.kind {
-        OpKind::Binary(binary @ (Add | Multiply | Maximum | Minimum | And | Or | Xor)) if direct => Some(binary),
+        OpKind::Binary(binary) if binary.is_commutative() && direct => Some(binary),
         _ => None,
     }
 }

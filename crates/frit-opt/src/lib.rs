@@ -5,7 +5,7 @@
 //! without repeated or dead ops, and with no carry that is dead, invariant or a copy of another. Constants stand in the
 //! outermost region.
 //!
-//! Every rewrite keeps NaN, infinities, signed zeros, wrap-around and clamping. None sees through a `Barrier`, and
+//! Every rewrite keeps NaN, infinities, signed zeros, wrap-around and clamping. None drops a `Barrier`, and
 //! effects stay in their order.
 
 mod attention;
@@ -14,6 +14,7 @@ mod calls;
 mod carries;
 mod contract;
 mod expand;
+mod extremes;
 mod fold;
 mod hoist;
 mod legalize;
@@ -88,6 +89,8 @@ const fn optional(name: &'static str, run: fn(Program, &Context) -> Program) -> 
 pub const PASSES: &[Pass] = &[
     required("legalize", |program, _| legalize(program)),
     required("simplify", |program, _| rewrite::simplify(program)),
+    // Before all that could treat two copies of an array differently.
+    optional("recompute-extremes", |program, _| extremes::recompute_extremes(program)),
     // Before speculation, which puts a branch between a loop and what follows it.
     optional("lay-out-scan-outputs", |program, _| loops::lay_out_scan_outputs(program)),
     optional("speculate", |program, _| loops::speculate(program)),
@@ -102,7 +105,7 @@ pub const PASSES: &[Pass] = &[
     required("call-libraries", calls::call_libraries),
     // Before unrolling, which removes the loops of small sorts.
     required("expand", expand::algorithms),
-    optional("unroll", |program, _| unroll::unroll(program)),
+    optional("unroll", unroll::unroll),
     optional("add-in-place", |program, _| loops::add_in_place(program)),
     optional("mask-updates", |program, _| masked::mask_updates(program)),
     // After unrolling, which makes the indices of many scatters constant.

@@ -1,32 +1,37 @@
-//! Finds the *logits* of a program: the `x` of `exp(x - m)`, where `m` is repeated along a dimension.
+//! Finds the *logits* of a program: the `x` of `exp(x - m)`, `exp(m - x)` or `x == m`, where `m` is repeated along a
+//! dimension.
 //!
-//! That `m` is a maximum or a `logsumexp` of `x`, perhaps of another copy of it: `jax.checkpoint` and custom gradients
+//! That `m` is an extreme or a `logsumexp` of `x`, perhaps of another copy of it: `jax.checkpoint` and custom gradients
 //! save `m` and compute `x` again. If the copies round differently, the exponential magnifies the difference, by e^64
 //! at a mask's fill of -1e9. Rewrites that change rounding depend on how often a value is used, which differs between
-//! the copies, so they leave logits as they are written.
+//! the copies, so they leave logits as they are written. Where the copies can be shown to be such, [`crate::extremes`]
+//! has already given the second its own extreme.
 
-use frit_ir::{OpKind, Region, Value};
-use frit_types::{BinaryOp, UnaryOp};
+use frit_ir::{Op, OpKind, Region, Value};
+use frit_types::{BinaryOp, Direction, UnaryOp};
 use rustc_hash::FxHashSet;
 
 use crate::fold::is_pointwise;
-use crate::survey::{Survey, is_rearrangement, simple_combiner};
+use crate::survey::{Survey, is_extreme, is_rearrangement};
 
 /// The logits, and all that they follow from element by element.
 pub(crate) fn find(survey: &Survey, region: &Region) -> FxHashSet<Value> {
     let mut pending = vec![];
-    region.walk(&mut |op| {
-        if let OpKind::Unary(base @ (UnaryOp::Exp | UnaryOp::Exp2)) = op.kind {
-            pending.extend(minuend(survey, op.operands[0], base));
+    region.walk(&mut |op| match op.kind {
+        OpKind::Unary(UnaryOp::Exp | UnaryOp::Exp2) => pending.extend(shifted(survey, op.operands[0])),
+        OpKind::Compare { direction: Direction::Eq | Direction::Ne, .. }
+            if survey.types[op.operands[0]].dtype.is_float() =>
+        {
+            pending.extend(beside(op, |m| is_repeated(survey, m)))
         }
+        _ => {}
     });
-    // Of the first copy only the maximum may be left. It can reach the second through a loop's stacks, so it is known
+    // Of the first copy only the extreme may be left. It can reach the second through a loop's stacks, so it is known
     // by its type alone.
     let types: FxHashSet<_> = pending.iter().map(|&logits| &survey.types[logits]).collect();
     region.walk(&mut |op| {
-        let is_maximum =
-            matches!(op.kind, OpKind::Reduce { .. }) && simple_combiner(&op.regions[0]) == Some(BinaryOp::Maximum);
-        pending.extend(op.operands.first().filter(|&&operand| is_maximum && types.contains(&survey.types[operand])));
+        pending
+            .extend(op.operands.first().filter(|&&operand| is_extreme(op) && types.contains(&survey.types[operand])));
     });
     let mut found = FxHashSet::default();
     while let Some(value) = pending.pop() {
@@ -39,19 +44,33 @@ pub(crate) fn find(survey: &Survey, region: &Region) -> FxHashSet<Value> {
     found
 }
 
-/// What an exponent subtracts a repeated array from, behind conversions, masks and a change of base.
-fn minuend(survey: &Survey, mut exponent: Value, base: UnaryOp) -> Option<Value> {
-    let is_splat = |value: Value| survey.splat(value).is_some();
+/// What an exponent takes the difference of with a repeated array, behind conversions, masks, signs and scales.
+fn shifted(survey: &Survey, mut exponent: Value) -> Option<Value> {
+    let is_uniform = |value: Value| survey.splat(value).is_some() || is_repeated(survey, value);
     loop {
         let op = survey.definition(exponent)?;
         exponent = match (&op.kind, &op.operands[..]) {
-            (OpKind::Binary(BinaryOp::Subtract), &[x, m]) => return is_repeated(survey, m).then_some(x),
-            (OpKind::Binary(BinaryOp::Multiply), &[x, scale]) if base == UnaryOp::Exp2 && is_splat(scale) => x,
-            (OpKind::Select, &[_, x, fill] | &[_, fill, x]) if is_splat(fill) => x,
-            (OpKind::Convert | OpKind::Reshape | OpKind::Transpose { .. }, &[x]) => x,
+            (OpKind::Binary(BinaryOp::Subtract), _) => return beside(op, |m| is_repeated(survey, m)),
+            (OpKind::Binary(BinaryOp::Add), _) => {
+                return beside(op, |m| is_repeated(survey, m) && is_negated(survey, m));
+            }
+            (OpKind::Binary(BinaryOp::Multiply | BinaryOp::Divide), _) => beside(op, is_uniform)?,
+            (OpKind::Select, &[_, x, fill] | &[_, fill, x]) if survey.splat(fill).is_some() => x,
+            (OpKind::Convert | OpKind::Reshape | OpKind::Transpose { .. } | OpKind::Unary(UnaryOp::Negate), &[x]) => x,
             _ => return None,
         };
     }
+}
+
+/// The one of an op's two operands that stands beside one which passes a test.
+fn beside(op: &Op, test: impl Fn(Value) -> bool) -> Option<Value> {
+    [1, 0].into_iter().find(|&side| test(op.operands[side])).map(|side| op.operands[1 - side])
+}
+
+fn is_negated(survey: &Survey, value: Value) -> bool {
+    survey.definition(value).is_some_and(|op| {
+        op.kind == OpKind::Unary(UnaryOp::Negate) || is_rearrangement(&op.kind) && is_negated(survey, op.operands[0])
+    })
 }
 
 fn is_repeated(survey: &Survey, value: Value) -> bool {

@@ -70,6 +70,12 @@ pub(crate) fn simple_combiner(combiner: &Region) -> Option<BinaryOp> {
     (*operands == combiner.params && *results == combiner.results).then_some(*op)
 }
 
+/// Whether an op is a reduction to a maximum or a minimum.
+pub(crate) fn is_extreme(op: &Op) -> bool {
+    matches!(op.kind, OpKind::Reduce { .. })
+        && matches!(simple_combiner(&op.regions[0]), Some(BinaryOp::Maximum | BinaryOp::Minimum))
+}
+
 /// Whether a scatter's combiner keeps the update and nothing else.
 pub(crate) fn overwrites(combiner: &Region) -> bool {
     combiner.results[..] == combiner.params[combiner.results.len()..]

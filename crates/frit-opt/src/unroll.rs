@@ -3,6 +3,8 @@
 use frit_ir::{Op, OpKind, Program, Region, Value};
 use rustc_hash::FxHashMap;
 
+use crate::Context;
+use crate::loops::leaving_early;
 use crate::rewrite::{Scalars, rewrite};
 
 const MAX_ITERATIONS: u64 = 8;
@@ -14,9 +16,12 @@ const MAX_OPS_WITHOUT_INDEX: usize = 160;
 
 const MIN_TILE: usize = 1024;
 
-pub(crate) fn unroll(program: Program) -> Program {
+pub(crate) fn unroll(program: Program, context: &Context) -> Program {
     let mut chosen = FxHashMap::default();
     choose(&program, &program.body, &Scalars::of(&program), &mut chosen);
+    // Only a loop can be left between two of its iterations.
+    let leaving = leaving_early(&program, context);
+    chosen.retain(|first, iterations| *iterations <= 1 || !leaving.contains(first));
     if chosen.is_empty() {
         return program;
     }

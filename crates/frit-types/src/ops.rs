@@ -80,3 +80,10 @@ impl Direction {
         }
     }
 }
+
+impl BinaryOp {
+    pub fn is_commutative(self) -> bool {
+        use BinaryOp::*;
+        matches!(self, Add | Multiply | Maximum | Minimum | And | Or | Xor)
+    }
+}

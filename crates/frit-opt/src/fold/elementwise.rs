@@ -39,7 +39,7 @@ fn normalise(b: &Builder, node: &mut Node) {
     use BinaryOp::*;
     let order = |value: Value| (splat_bits(b, value).is_some(), value);
     match &mut node.kind {
-        OpKind::Binary(op @ (Add | Multiply | Maximum | Minimum | And | Or | Xor)) => {
+        OpKind::Binary(op) if op.is_commutative() => {
             match (*op, node.ty.dtype) {
                 (Add | Maximum, DType::Bool) => *op = Or,
                 (Multiply | Minimum, DType::Bool) => *op = And,

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::chunks::{self, Chunks};
 use super::guards::work;
 use crate::Context;
-use crate::survey::{Survey, calls_host};
+use crate::survey::{Survey, any_op, calls_host};
 
 /// The least time of a chunk, in nanoseconds. The test after it takes a GPU about 20 µs, which is 0.2% of that.
 const CHUNK_TIME: f64 = 1e7;
@@ -21,7 +21,23 @@ const MIN_CHUNKS: f64 = 8.0;
 const FUNCTION_COST: f64 = 20.0;
 
 pub(crate) fn exit_early(mut program: Program, context: &Context) -> Program {
-    let survey = Survey::of(&program);
+    let plans = plan(&program, context);
+    if !plans.is_empty() {
+        chunks::rewrite(&mut program.body, &mut program.types, &plans);
+    }
+    program
+}
+
+/// The first results of the loops that will be cut into chunks, if they stay loops until then.
+pub(crate) fn leaving_early(program: &Program, context: &Context) -> FxHashSet<Value> {
+    plan(program, context).into_keys().collect()
+}
+
+fn plan(program: &Program, context: &Context) -> FxHashMap<Value, Chunks> {
+    if !any_op(&program.body, |op| matches!(op.kind, OpKind::Callback { .. })) {
+        return FxHashMap::default();
+    }
+    let survey = Survey::of(program);
     let mut search = Search { survey: &survey, seen: FxHashSet::default(), flags: FxHashMap::default() };
     search.region(&program.body);
     program.body.walk(&mut |op| op.regions.iter().for_each(|region| search.region(region)));
@@ -33,11 +49,7 @@ pub(crate) fn exit_early(mut program: Program, context: &Context) -> Program {
         let length = || (most.div_ceil(2)..=most).rev().find(|&length| counter.iterations.is_multiple_of(length));
         (chunks >= MIN_CHUNKS).then(|| (first, Chunks { counter, length: length().unwrap_or(most), flags }))
     };
-    let plans: FxHashMap<Value, Chunks> = search.flags.into_iter().filter_map(plan).collect();
-    if !plans.is_empty() {
-        chunks::rewrite(&mut program.body, &mut program.types, &plans);
-    }
-    program
+    search.flags.into_iter().filter_map(plan).collect()
 }
 
 struct Search<'p> {
@@ -53,7 +65,7 @@ impl Search<'_> {
             if case.kind == OpKind::Case
                 && let [keep, rerun] = &case.regions[..]
                 && keep.ops.is_empty()
-                && rerun.ops.iter().any(|op| op.kind == OpKind::While && calls_host(op))
+                && rerun.ops.iter().any(calls_host)
                 && let Some(index) = self.survey.definition(case.operands[0]).filter(|op| op.kind == OpKind::Convert)
                 && self.survey.types[index.operands[0]].dtype == DType::Bool
             {

@@ -19,7 +19,7 @@ mod sums;
 use frit_ir::{OpKind, Value, Values};
 
 pub(crate) use batch::batch_steps;
-pub(crate) use exits::exit_early;
+pub(crate) use exits::{exit_early, leaving_early};
 pub(crate) use fills::drop_fills;
 pub(crate) use free::free;
 pub(crate) use guards::drop_guards;
