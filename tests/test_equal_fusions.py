@@ -28,6 +28,24 @@ def test_more_equal_layers_lower_no_more_kernels():
     assert 0 < lowered(30) == lowered(3)
 
 
+REPLANNED = """
+import jax, jax.numpy as jnp
+def f(x):
+    x = jax.lax.optimization_barrier(jnp.cumsum(x, 1))
+    for _ in range(12):
+        x = jnp.sin(x) - x.max(1, keepdims=True)
+    return x
+jax.jit(f, compiler_options={"frit__budgets": "values=400"}).lower(jax.ShapeDtypeStruct((64, 32), "f")).compile()
+"""
+
+
+@pytest.mark.devices("sim", "gpu")
+def test_planning_again_lowers_only_what_has_changed():
+    done = python("-c", REPLANNED, FRIT_LOG="info,frit_codegen=debug", FRIT_CACHE="off")
+    assert done.returncode == 0 and "planning a region again" in done.stderr, done.stderr
+    assert sum("scan" in line and " stages, axes " in line for line in done.stderr.splitlines()) == 1
+
+
 ODD_LAYERS = {
     "constant": lambda x, w, is_odd: jnp.tanh(x @ w) * (0.75 if is_odd else 0.5),
     "order of operands": lambda x, w, is_odd: x - w[:16] if is_odd else w[:16] - x,

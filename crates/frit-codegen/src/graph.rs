@@ -232,7 +232,10 @@ fn find_references(region: &Region, found: &mut FxHashMap<Value, Value>) {
 
 /// Of a loop that is not counted. An inner one is most often a search or a retry, which ends soon.
 pub fn assumed_iterations(nested: bool) -> f64 {
-    if nested { 4.0 } else { 50.0 }
+    const SEARCH: f64 = 4.0;
+    /// Enough that the body outweighs what is done once, as in a solver.
+    const SOLVER: f64 = 50.0;
+    if nested { SEARCH } else { SOLVER }
 }
 
 /// A *view* computes nothing: it is a constant, or its operand under a fixed map of indices.

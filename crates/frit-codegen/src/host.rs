@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::donation;
 use crate::graph::Graph;
-use crate::kernel::{self, Made};
+use crate::kernel::{self, Earlier, Made};
 use crate::lower::Param;
 use crate::passes::{History, Round, Runner};
 use crate::phases::{self, Linked};
@@ -16,8 +16,13 @@ use crate::plan::phases::Phases;
 use crate::plan::remarks::{Boundary, Obstacle};
 use crate::plan::{Fusion, Host, Node, Plan, is_uploaded, remarks};
 
-pub fn schedule<'p>(graph: &'p Graph<'p>, plan: &Plan<'p>, passes: Runner) -> Result<Schedule> {
-    let made = kernel::make_all(graph, &plan.fusions(graph), passes)?;
+pub fn schedule<'p>(
+    graph: &'p Graph<'p>,
+    plan: &Plan<'p>,
+    passes: Runner,
+    earlier: Option<&mut Earlier>,
+) -> Result<Schedule> {
+    let made = kernel::make_all(graph, &plan.fusions(graph), passes, earlier)?;
     let mut writer = Writer {
         graph,
         passes,
@@ -77,31 +82,10 @@ struct Writer<'a, 'p> {
     kernels: Kernels,
 }
 
-/// The values that a node reads or takes over, and those that it makes.
-fn uses_and_results(node: &Node) -> (Vec<Value>, Vec<Value>) {
-    match node {
-        Node::Host(host) => {
-            (host.op.operands.iter().chain(&host.captured).copied().collect(), host.op.results.to_vec())
-        }
-        Node::Kernel(fusion) => {
-            let (arrays, results): (Vec<Value>, Vec<Value>) = sinks(fusion).unzip();
-            let mut uses: Vec<Value> = fusion.inputs.keys().copied().chain(arrays).collect();
-            uses.sort_unstable();
-            (uses, fusion.outputs.iter().copied().chain(results).collect())
-        }
-    }
-}
-
-/// Each array that a kernel changes in place, and the value that it becomes.
-fn sinks<'a>(fusion: &'a Fusion) -> impl Iterator<Item = (Value, Value)> + 'a {
-    let ops = fusion.members.iter().filter(|member| member.sink.is_some()).map(|member| member.stage.op);
-    ops.flat_map(|op| op.operands.iter().copied().zip(op.results.iter().copied()))
-}
-
 impl<'p> Writer<'_, 'p> {
     /// The steps of a region that may release the values in `owned`, and which of its own values it has left.
     fn region(&mut self, plan: &Plan<'p>, owned: &[Value]) -> Result<(Vec<Step>, Vec<Value>)> {
-        let traffic: Vec<_> = plan.nodes.iter().map(uses_and_results).collect();
+        let traffic: Vec<_> = plan.nodes.iter().map(Node::uses_and_results).collect();
         let mut last_use = FxHashMap::default();
         for (position, (uses, results)) in traffic.iter().enumerate() {
             last_use.extend(uses.iter().chain(results).map(|&value| (value, position)));
@@ -134,7 +118,7 @@ impl<'p> Writer<'_, 'p> {
     }
 
     fn kernel(&mut self, fusion: &Fusion<'p>, dying: &[Value], steps: &mut Vec<Step>) {
-        let (arrays, results): (Vec<Value>, Vec<Value>) = sinks(fusion).unzip();
+        let (arrays, results): (Vec<Value>, Vec<Value>) = fusion.sinks().unzip();
         let (read, given_up): (Vec<Value>, Vec<Value>) =
             dying.iter().partition(|value| fusion.inputs.contains_key(value));
         self.assign(&results, &arrays, steps);

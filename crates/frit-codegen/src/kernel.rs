@@ -57,18 +57,53 @@ struct Candidate<'a> {
     time: f64,
 }
 
+/// The kernels from earlier plans of one program, so that a later plan lowers only the fusions that have changed.
+#[derive(Default)]
+pub struct Earlier(FxHashMap<Identity, Made>);
+
+/// Which fusion of a program it is. A [signature] says only what kind it is.
+#[derive(PartialEq, Eq, Hash)]
+struct Identity {
+    /// Each with whether it is a sink.
+    stages: Vec<(Option<u32>, bool)>,
+    outputs: Vec<Value>,
+    layouts: Vec<Layout>,
+}
+
+impl Identity {
+    fn of(fusion: &Fusion) -> Self {
+        Self {
+            stages: fusion.members.iter().map(|member| (member.stage.number(), member.sink.is_some())).collect(),
+            outputs: fusion.outputs.clone(),
+            layouts: fusion.layouts.iter().map(|(layout, _)| layout.clone()).collect(),
+        }
+    }
+}
+
 /// The kernel of each fusion. Of those that have one [signature], only the first is lowered.
-pub fn make_all<'p>(graph: &'p Graph<'p>, fusions: &[&Fusion<'p>], passes: Runner) -> Result<Vec<Made>> {
+pub fn make_all<'p>(
+    graph: &'p Graph<'p>,
+    fusions: &[&Fusion<'p>],
+    passes: Runner,
+    earlier: Option<&mut Earlier>,
+) -> Result<Vec<Made>> {
     let twins = passes.trace.time("signatures", || twins(graph, fusions));
-    let firsts: Vec<usize> = (0..fusions.len()).filter(|&number| twins[number].first == number).collect();
-    let code: f64 = firsts.iter().map(|&number| fusions[number].estimate().code).sum();
-    let threads = (code / CODE_PER_THREAD) as usize;
-    let mut lowered = frit_workers::map(firsts, threads, |number| make(graph, fusions[number], passes)).into_iter();
+    let firsts: Vec<&Fusion> =
+        (0..fusions.len()).filter(|&number| twins[number].first == number).map(|number| fusions[number]).collect();
+    let known = |fusion: &Fusion| earlier.as_ref().and_then(|earlier| earlier.0.get(&Identity::of(fusion)).cloned());
+    let threads = (firsts.iter().map(|fusion| fusion.estimate().code).sum::<f64>() / CODE_PER_THREAD) as usize;
+    let lowered =
+        frit_workers::map(&firsts, threads, |fusion| known(fusion).map_or_else(|| make(graph, fusion, passes), Ok));
+    let lowered: Vec<Made> = lowered.into_iter().collect::<Result<_>>()?;
+    if let Some(earlier) = earlier {
+        earlier.0.extend(firsts.iter().map(|fusion| Identity::of(fusion)).zip(lowered.iter().cloned()));
+    }
+    let mut lowered = lowered.into_iter();
     let mut made: Vec<Made> = vec![];
     for Twin { first, names } in &twins {
         let next = match made.get(*first) {
             Some(original) => original.clone().renamed(&twins[*first].names, names),
-            None => lowered.next().expect("each first has been lowered")?,
+            None => lowered.next().expect("each first has been lowered"),
         };
         made.push(next);
     }

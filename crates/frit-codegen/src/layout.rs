@@ -9,6 +9,12 @@ pub const AXES: usize = 5;
 pub const MAX_SLOTS: usize = 64;
 /// Values up to this size are held whole by every thread of a group.
 pub const REPLICATED: usize = 4;
+/// Elements that are this far apart are in different cache lines, and any further distance is no worse.
+pub const FAR: usize = 64;
+/// The warps in a block that several groups share, or that is part of a grid: one for each of a processor's schedulers.
+const BLOCK_WARPS: usize = 4;
+/// Such blocks are made smaller until each processor has so many, which evens out their loads.
+const BLOCKS_EACH: usize = 8;
 /// Up to this much code, the assembler takes little longer than it takes to start.
 const SMALL_CODE: f64 = 500.0;
 
@@ -85,11 +91,12 @@ impl Layout {
         let (warp, most) = (target.warp as usize, target.max_block_threads as usize);
         match self.scope(target) {
             _ if let Block::Given(block) | Block::Phase(block) = self.block => block,
-            Scope::Grid => (self.group / grid_blocks(target)).max(4 * warp).min(most),
+            Scope::Grid => (self.group / grid_blocks(target)).max(BLOCK_WARPS * warp).min(most),
             _ if self.group > warp => self.group,
             _ => {
-                let share = self.instances(axes).saturating_mul(self.group) / (8 * target.processors as usize);
-                share.next_power_of_two().clamp(warp, most.min(4 * warp))
+                let share =
+                    self.instances(axes).saturating_mul(self.group) / (BLOCKS_EACH * target.processors as usize);
+                share.next_power_of_two().clamp(warp, most.min(BLOCK_WARPS * warp))
             }
         }
     }

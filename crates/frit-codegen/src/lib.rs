@@ -32,6 +32,7 @@ use frit_ir::Program;
 use frit_kernel::{Schedule, Target};
 use frit_types::Result;
 
+pub use crate::kernel::Earlier;
 pub use crate::machine::roofline::launch_time;
 pub use crate::trace::{Culprit, Records, Trace};
 
@@ -57,8 +58,15 @@ pub struct Options {
     pub skipped: Vec<&'static str>,
 }
 
-/// Plans and lowers a program that has been through `frit_opt`'s passes.
-pub fn schedule(original: &Program, target: &Target, options: &Options, trace: &Trace) -> Result<Schedule> {
+/// Plans and lowers a program that has been through `frit_opt`'s passes. What is in `earlier` must be from calls that
+/// differed from this one only in their [limits](Options::limits).
+pub fn schedule(
+    original: &Program,
+    target: &Target,
+    options: &Options,
+    trace: &Trace,
+    earlier: Option<&mut Earlier>,
+) -> Result<Schedule> {
     let mut program = original.clone();
     let tests = masks::reduce_conditions(&mut program);
     graph::localise_views(&mut program);
@@ -77,6 +85,6 @@ pub fn schedule(original: &Program, target: &Target, options: &Options, trace: &
     );
     let plan = trace.time("plan", || plan::plan(&graph, &program.body, target, options));
     trace.keep("plan.txt", fmt::from_fn(|f| plan.print(f, &stage::print::Printer::new(&graph, original), 0)));
-    let schedule = host::schedule(&graph, &plan, passes::Runner { target, trace, skipped: &options.skipped })?;
+    let schedule = host::schedule(&graph, &plan, passes::Runner { target, trace, skipped: &options.skipped }, earlier)?;
     Ok(Schedule { locations: program.locations.clone(), ..schedule })
 }

@@ -44,6 +44,13 @@ const WHOLE_ROWS_GAIN: f64 = 1.8;
 const FMA_SHARE: f64 = 0.8;
 /// With fewer multiplications than this for each thread, staging the tiles takes longer than the matmul.
 const MIN_PER_THREAD: usize = 128;
+/// From this many multiplications on, no other layout comes near one with tiles.
+const SURELY_TILED: f64 = (1 << 24) as f64;
+/// The bytes of each operand's line that tensor cores take in one step, and that a thread stages at once.
+const STEP_BYTES: usize = 32;
+const UNIT_BYTES: usize = 16;
+/// Tensor cores are so many times slower for `f64` than for 16 bits.
+const DOUBLES_SLOWER: f64 = 8.0;
 
 /// A matmul of floats as one of matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,12 +96,12 @@ impl Sizes {
 
     /// Whether some block could do it in tiles.
     pub fn has_tiles(self) -> bool {
-        self.rows >= 8 && self.columns >= 8 && self.terms >= 16
+        self.rows.min(self.columns) >= FRAGMENT[1] && self.terms >= STEP_BYTES / DType::F16.bytes()
     }
 
     /// Whether it is sure to be done in tiles.
     pub fn is_large(self) -> bool {
-        self.has_tiles() && self.multiplications() >= f64::from(1 << 24)
+        self.has_tiles() && self.multiplications() >= SURELY_TILED
     }
 
     pub fn multiplications(self) -> f64 {
@@ -171,7 +178,7 @@ impl Tiling {
             let side = usize::from(pass[0] == least[0] || pass[1] > pass[0] && pass[1] > least[1]);
             pass[side] = (pass[side] / 2).next_multiple_of(least[side]);
         }
-        let terms = sizes.terms.next_multiple_of(32 / bytes);
+        let terms = sizes.terms.next_multiple_of(STEP_BYTES / bytes);
         let is_short =
             terms * (pass[0] + pass[1]) * bytes <= MAX_WHOLE.min(target.shared_bytes / 2) && terms <= MAX_SIDE;
         let line =
@@ -222,7 +229,7 @@ impl Tiling {
             _ if self.warpgroup > 1 => {
                 (warpgroup_gain * units, rows + columns * rows / (FRAGMENT[0] * self.warpgroup) as f64)
             }
-            Some(MmaType::F64) => (units / 8.0, across * rows + down * columns),
+            Some(MmaType::F64) => (units / DOUBLES_SLOWER, across * rows + down * columns),
             Some(_) => (2.0 * units / bytes, across * rows + down * columns),
             None => (FMA_SHARE * costs.lane_rate / (bytes / 4.0).max(1.0), 2.0 * (across * rows + down * columns)),
         };
@@ -237,13 +244,18 @@ impl Tiling {
 
     /// About how many instructions it stands for in the code.
     pub fn code(&self) -> f64 {
-        let ([down, across], steps) = (self.fragments(), self.chunk * self.sizes.dtype.bytes() / 32);
+        /// For a `wgmma` with its descriptors, for a fragment without tensor cores, to stage a unit, and for the loops.
+        const WGMMA: usize = 8;
+        const FMAS: usize = 16;
+        const STAGING: usize = 8;
+        const LOOPS: usize = 100;
+        let ([down, across], steps) = (self.fragments(), self.chunk * self.sizes.dtype.bytes() / STEP_BYTES);
         let multiplying = match self.mma_type {
-            _ if self.warpgroup > 1 => 8 * down * steps,
+            _ if self.warpgroup > 1 => WGMMA * down * steps,
             Some(_) => (down * across + 2 * down + across) * steps,
-            None => 16 * down * across,
+            None => FMAS * down * across,
         };
-        let units = self.bytes() / 16 / (self.warps[0] * self.warps[1] * FRAGMENT_LANES);
-        (multiplying + 8 * units + 100) as f64
+        let units = self.bytes() / UNIT_BYTES / (self.warps[0] * self.warps[1] * FRAGMENT_LANES);
+        (multiplying + STAGING * units + LOOPS) as f64
     }
 }

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 
 use cranelift_entity::EntityRef;
-use frit_codegen::{Culprit, Options, Records, Trace};
+use frit_codegen::{Culprit, Earlier, Options, Records, Trace};
 use frit_ir::Program;
 use frit_kernel::{Kernel, KernelId, Schedule, Step, Stmt, walk};
 use frit_runtime::{Executable, Loading};
@@ -25,10 +25,16 @@ pub fn fit(job: &Job, program: &Program) -> Result<(Schedule, Executable)> {
     let mut options = job.settings.codegen.clone();
     // Verifying after every kernel pass is slow, so otherwise only a fault in a finished kernel starts it.
     let mut verifies = job.settings.strict || job.dump.is_wanted();
-    // Later rounds must not assemble again the kernels that they leave alone. A CPU's always fit.
-    let cache = if job.pool.device().is_host() { job.settings.cache() } else { job.settings.cache().or_in_memory() };
+    // Later rounds must not lower or assemble again the kernels that they leave alone. A CPU's always fit.
+    let is_host = job.pool.device().is_host();
+    let cache = if is_host { job.settings.cache() } else { job.settings.cache().or_in_memory() };
+    let mut earlier = Earlier::default();
     loop {
-        let schedule = match plan(job, program, &options, verifies) {
+        let planned = plan(job, program, &options, verifies, (!is_host).then_some(&mut earlier));
+        if planned.is_err() {
+            earlier = Earlier::default();
+        }
+        let schedule = match planned {
             Ok(schedule) => schedule,
             Err((None, Error::Bug(_))) if !verifies => {
                 verifies = true;
@@ -77,7 +83,13 @@ fn has_loop(kernel: &Kernel) -> bool {
 }
 
 /// Fails with the kernel pass that is to blame, if that is known.
-fn plan(job: &Job, program: &Program, options: &Options, verifies: bool) -> Result<Schedule, (Option<Culprit>, Error)> {
+fn plan(
+    job: &Job,
+    program: &Program,
+    options: &Options,
+    verifies: bool,
+    earlier: Option<&mut Earlier>,
+) -> Result<Schedule, (Option<Culprit>, Error)> {
     let target = &job.settings.budgets.shrink(job.pool.device().target());
     let lowering = format_args!("lowering broke {}", program.name);
     let trace =
@@ -85,7 +97,7 @@ fn plan(job: &Job, program: &Program, options: &Options, verifies: bool) -> Resu
     let schedule = job.clock.time("schedule", || {
         guarded(lowering, || match job.settings.broken.as_deref() {
             Some("schedule") if !options.unfused => Err(Error::Bug("a test asked it to".into())),
-            _ => frit_codegen::schedule(program, target, options, &trace),
+            _ => frit_codegen::schedule(program, target, options, &trace, earlier),
         })
     });
     let Records { texts, times, culprit } = trace.take_records();

@@ -1,6 +1,7 @@
 //! Shares a group's lanes between the results of a reduction and the steps of each.
 
 use frit_ir::{Op, OpKind, Value};
+use frit_kernel::Team;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -12,6 +13,22 @@ use crate::layout::{MAX_SLOTS, REPLICATED};
 use crate::machine::{self, occupancy};
 use crate::stage::{Read, Stage};
 use crate::tiling;
+
+/// Instructions: for a round of shuffles on one total, to scatter a total over the lanes, and to pass one through
+/// memory.
+const ROUND: usize = 5;
+const SCATTERING: usize = 7;
+const THROUGH_MEMORY: usize = 8;
+/// A warp reads no more of the other warps' totals in turn than this. Further ones are shared out among its lanes.
+const PARTS_IN_TURN: usize = 16;
+/// Instructions for a load of one element that does not coalesce, for its address, and for a load from another block.
+const LOAD: f64 = 3.0;
+const ADDRESS: f64 = 0.5;
+const FAR_LOAD: f64 = 4.0;
+/// What is left of an invariant's loads once they are hoisted, so that the sharing with fewer wins a tie.
+const HOISTED: f64 = 0.002;
+/// The elements in a wide load.
+const WIDE: usize = 4;
 
 /// How a value's elements go to lanes, for each of its dimensions that is distributed.
 type Distributed = SmallVec<[DistributedDim; 2]>;
@@ -101,15 +118,16 @@ impl Sharer<'_, '_> {
         let distributed = self.scattering_lanes(stage.op, results, steps);
         let (totals, stride) = (results.slots().div_ceil(distributed), steps.stride * distributed);
         let rounds = (steps.span().min(warp) / stride).max(1).ilog2() as usize;
-        let mut combining = 5 * totals * rounds + if distributed > 1 { 7 * results.slots() } else { 0 };
+        let mut combining = ROUND * totals * rounds + if distributed > 1 { SCATTERING * results.slots() } else { 0 };
         if steps.span() > warp {
             let parts = steps.span() / warp.max(stride);
-            combining += totals * (8 + 2 * if stride == 1 { parts.min(16) } else { parts });
-            combining += if steps.span() > self.instance.block_threads { 1000 } else { 30 };
+            combining += totals * (THROUGH_MEMORY + 2 * if stride == 1 { parts.min(PARTS_IN_TURN) } else { parts });
+            combining +=
+                self.barrier(if steps.span() > self.instance.block_threads { Team::Grid } else { Team::Block });
         }
         // Results that are not where a following stage has its points go through memory.
         if totals > 1 && results.lanes > 1 && *results != self.instance.distribution(&results.shape) {
-            combining += 8 * totals + 30;
+            combining += THROUGH_MEMORY * totals + self.barrier(Team::Block);
         }
         // Totals that leave a thread too few registers are spilled at every step.
         let registers = occupancy::registers_each(self.instance.target, self.instance.block_threads);
@@ -118,6 +136,11 @@ impl Sharer<'_, '_> {
         }
         let reads: f64 = stage.reads.iter().map(|read| self.read_cost(stage, read, sharing)).sum();
         (results.slots() * steps.slots()) as f64 * stage.cost() + reads + combining as f64
+    }
+
+    /// A barrier's time in instructions. A warp issues about one in a nanosecond, if none waits for another.
+    fn barrier(&self, team: Team) -> usize {
+        machine::barrier(self.instance.target, team) as usize
     }
 
     fn is_invariant(&self, read: &Read) -> bool {
@@ -137,13 +160,13 @@ impl Sharer<'_, '_> {
                 return 0.0;
             }
             if held.span() > self.instance.block_threads {
-                return 4.0 * elements + 1000.0;
+                return FAR_LOAD * elements + self.barrier(Team::Grid) as f64;
             }
         } else if self.is_invariant(read) {
             if self.hoisted.get(&read.value).is_some_and(|ways| ways.contains(&distributed)) {
                 return 0.0;
             }
-            elements = (elements - self.hoist_budget as f64).max(0.002 * elements);
+            elements = (elements - self.hoist_budget as f64).max(HOISTED * elements);
         }
         let innermost = varying(stage, read, sharing).find(|(distribution, _)| distribution.stride == 1);
         let stride = innermost.map(|(distribution, dim)| read.strides[dim].min(distribution.lanes));
@@ -154,12 +177,14 @@ impl Sharer<'_, '_> {
         let (results, steps) = sharing;
         let wide = [(results, 0), (steps, stage.kept)].into_iter().any(|(distribution, first)| {
             let together =
-                |dim: usize| distribution.run >= 4 || distribution.lanes == 1 || !distribution.dims.contains(&dim);
-            (0..distribution.shape.len())
-                .any(|dim| read.strides[first + dim] == 1 && distribution.shape[dim].is_multiple_of(4) && together(dim))
+                |dim: usize| distribution.run >= WIDE || distribution.lanes == 1 || !distribution.dims.contains(&dim);
+            (0..distribution.shape.len()).any(|dim| {
+                read.strides[first + dim] == 1 && distribution.shape[dim].is_multiple_of(WIDE) && together(dim)
+            })
         });
         let in_common = varying(stage, read, sharing).all(|(distribution, _)| distribution.stride > 1);
-        elements * if wide && self.instance.run >= 4 && (in_common || gap > 1.0) { gap } else { 0.5 + 3.0 * gap }
+        elements
+            * if wide && self.instance.run >= WIDE && (in_common || gap > 1.0) { gap } else { ADDRESS + LOAD * gap }
     }
 }
 

@@ -7,12 +7,25 @@ use frit_kernel::{Space, Target};
 
 use super::walk::{Footprint, Lanes};
 use super::{Instruction, Machine, Requests, Strategy, Walk, plain_latency};
-use crate::layout::AXES;
+use crate::layout::{AXES, FAR};
 
 pub struct Cpu;
 
 /// Of the 16 vector registers, those that may hold totals.
 const TOTALS: usize = 12;
+/// A matmul with more terms than this is done in blocks of registers, which use each load about so many times.
+const BLOCKED_TERMS: usize = 8;
+const BLOCK_REUSE: usize = 4;
+/// The issue slots for a lane that is accessed alone: the access, and moving it into or out of its vector.
+const LANE_ISSUE: f64 = 1.5;
+/// A walk of so many steps across [far](FAR) rows misses the cache, which makes a lane's access so many times as dear,
+/// and a vector's so many.
+const LONG_WALK: usize = 32;
+const FAR_LANE: usize = 3;
+const FAR_VECTOR: usize = 4;
+/// The relative costs of one vector load for all lanes, and of a load for each.
+const CONTIGUOUS: f64 = 0.2;
+const GATHERED: f64 = 3.0;
 
 const STRATEGY: Strategy = Strategy {
     stages_tiles: false,
@@ -39,8 +52,8 @@ impl Machine for Cpu {
 
     fn requests(&self, walk: Walk, target: &Target) -> Requests {
         let (Walk { access, axes, layout }, lanes) = (walk, target.warp as usize);
-        let is_blocked = layout.group == 1 && access.steps > 8 && walk.kept() > TOTALS;
-        let elements = if is_blocked { walk.distinct().max(walk.points() / 4) } else { walk.elements() };
+        let is_blocked = layout.group == 1 && access.steps > BLOCKED_TERMS && walk.kept() > TOTALS;
+        let elements = if is_blocked { walk.distinct().max(walk.points() / BLOCK_REUSE) } else { walk.elements() };
         // The lanes run along the last dimension of an elementwise stage, whatever that is to each of its arrays.
         let is_elementwise = layout.group > 1 && access.steps == 1 && access.kept.local == 1;
         let last = (0..axes.len().min(AXES)).rfind(|&axis| layout.tile[axis] > 1 && access.kept.axes & 1 << axis != 0);
@@ -52,17 +65,17 @@ impl Machine for Cpu {
         // Vectors that walk down the columns of a large array use half of each cache line, and nothing fetches it ahead.
         let is_cached =
             walk.distinct().saturating_mul(layout.instances(axes)) < target.own_cache_bytes / size_of::<f32>();
-        let is_far = stride >= 64 && elements >= 32 && !is_cached;
+        let is_far = stride >= FAR && elements >= LONG_WALK && !is_cached;
         let accesses = match (is_one_vector, is_far) {
-            (false, true) => 3 * lanes,
+            (false, true) => FAR_LANE * lanes,
             (false, false) => lanes,
-            (true, true) if span > 1 => 4,
+            (true, true) if span > 1 => FAR_VECTOR,
             (true, _) => 1,
         };
         Requests {
             count: elements.max(1) as f64,
             instructions: 1.0,
-            issue: 1.5 * (accesses - 1) as f64,
+            issue: LANE_ISSUE * (accesses - 1) as f64,
             are_repeated: true,
         }
     }
@@ -72,7 +85,7 @@ impl Machine for Cpu {
     }
 
     fn gather_penalty(&self, _stride: Option<usize>, is_contiguous: bool, _: &Target) -> f64 {
-        if is_contiguous { 0.2 } else { 3.0 }
+        if is_contiguous { CONTIGUOUS } else { GATHERED }
     }
 
     fn access(&self, _cells: usize, _load: Option<Space>, _is_cooperative: bool, target: &Target) -> Instruction {

@@ -8,6 +8,11 @@ use crate::layout::{AXES, Flow, MAX_SLOTS};
 
 pub struct Gpu;
 
+/// The issue slots for each cache line that a warp's access touches, in which the load and store unit takes no other.
+const LINE_ISSUE: f64 = 3.0;
+/// The elements that a thread accesses at once, where their number allows: narrow ones, and words.
+const RUNS: [usize; 2] = [8, 4];
+
 const STRATEGY: Strategy = Strategy {
     stages_tiles: true,
     blocks_registers: false,
@@ -21,7 +26,8 @@ const STRATEGY: Strategy = Strategy {
     distributed_slots: MAX_SLOTS,
     totals_together: usize::MAX,
     tile_margin: 1.0,
-    spill_instructions: 8.0,
+    // A store and a load, each with its address and its cache line.
+    spill_instructions: 2.0 * (1.0 + LINE_ISSUE),
 };
 
 impl Machine for Gpu {
@@ -34,13 +40,13 @@ impl Machine for Gpu {
         // A short axis that no other continues.
         let is_broken_off = |axis: usize| {
             let mut others = walk.tiled_axes().map(|axis| walk.stride(axis)).filter(|&stride| stride > 1).peekable();
-            axes[axis] < 8 && others.peek().is_some() && others.all(|stride| stride > axes[axis])
+            axes[axis] < RUNS[0] && others.peek().is_some() && others.all(|stride| stride > axes[axis])
         };
         let contiguous = || walk.tiled_axes().filter(|&axis| walk.stride(axis) == 1);
-        let is_uneven = contiguous().any(|axis| is_broken_off(axis) && !axes[axis].is_multiple_of(4));
+        let is_uneven = contiguous().any(|axis| is_broken_off(axis) && !axes[axis].is_multiple_of(RUNS[1]));
         let (is_narrow, stride) = (access.bytes < 4, walk.nearest());
         let fits = |&run: &usize| !is_uneven && stride == 1 && walk.distinct().is_multiple_of(run * layout.group);
-        let run = [8, 4].into_iter().skip(usize::from(!is_narrow)).find(fits).unwrap_or(1);
+        let run = RUNS.into_iter().skip(usize::from(!is_narrow)).find(fits).unwrap_or(1);
 
         // A group's lanes are neighbours only as far as its tile is wide.
         let narrow = contiguous().filter(|&axis| layout.tile[axis] < axes[axis] || is_broken_off(axis));
@@ -50,7 +56,7 @@ impl Machine for Gpu {
         Requests {
             count: (walk.elements() / run).max(1) as f64,
             instructions: 2.0,
-            issue: 3.0 * (rows * span.div_ceil(line)) as f64,
+            issue: LINE_ISSUE * (rows * span.div_ceil(line)) as f64,
             // Those of an invariant are made once, before the loop.
             are_repeated: access.flow != Flow::Invariant,
         }
@@ -81,6 +87,6 @@ impl Machine for Gpu {
             Some(Space::Global { .. }) => costs.near_load,
             Some(_) => costs.shuffle,
         };
-        Instruction { issue: 3.0 + cells as f64, latency }
+        Instruction { issue: LINE_ISSUE + cells as f64, latency }
     }
 }

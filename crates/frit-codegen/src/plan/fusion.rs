@@ -93,6 +93,12 @@ impl<'p> Fusion<'p> {
         self.layouts[0].1
     }
 
+    /// Each array that it changes in place, and the value that this becomes.
+    pub fn sinks(&self) -> impl Iterator<Item = (Value, Value)> {
+        let ops = self.members.iter().filter(|member| member.sink.is_some()).map(|member| member.stage.op);
+        ops.flat_map(|op| op.operands.iter().copied().zip(op.results.iter().copied()))
+    }
+
     pub fn has_loop(&self) -> bool {
         self.tally.has_loop
     }

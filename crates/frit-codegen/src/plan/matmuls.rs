@@ -17,6 +17,9 @@ const MIN_MULTIPLICATIONS: f64 = (1 << 18) as f64;
 /// words.
 const ACCUMULATOR_SHARE: f64 = 2.0 / 3.0;
 
+/// With more warps, a thread has too few registers for a tile that would keep them busy.
+const MAX_WARPS: usize = 8;
+
 impl Search<'_> {
     /// The nearest group in which a program's repeatable matmuls are done in tiles. They feed further matmuls, and can
     /// do so in registers only if each warp has whole rows, so there are no more warps than that needs if the
@@ -41,7 +44,7 @@ impl Search<'_> {
     pub(super) fn best_for_matmul(&self, tally: &Tally, axes: &[usize], group: usize) -> Option<(Layout, Estimate)> {
         let matmul = tally.matmuls().max_by(|a, b| a.whole.multiplications().total_cmp(&b.whole.multiplications()))?;
         let is_small = matmul.whole.multiplications() < MIN_MULTIPLICATIONS && self.forced_group.is_none();
-        if is_small || !(2..=8).contains(&(group / self.target.warp as usize)) {
+        if is_small || !(*WARPS.start()..=MAX_WARPS).contains(&(group / self.target.warp as usize)) {
             return None;
         }
         let [batch, rows, columns] = matmul.extents;
@@ -77,7 +80,9 @@ impl Search<'_> {
 fn tiles(axes: &[usize], extent: Extent) -> Vec<Vec<Option<usize>>> {
     let own: Dims = (0..axes.len()).filter(|axis| extent.axes & 1 << axis != 0).collect();
     let mut found = vec![];
-    for (wanted, multiple) in (4..=MAX_SIDE.ilog2()).flat_map(|log| [16, 1].map(|multiple| (1 << log, multiple))) {
+    for (wanted, multiple) in
+        (FRAGMENT[0].ilog2()..=MAX_SIDE.ilog2()).flat_map(|log| [FRAGMENT[0], 1].map(|multiple| (1 << log, multiple)))
+    {
         let (mut tile, mut taken) = (vec![None; axes.len()], extent.local);
         for &axis in own.iter().rev() {
             let dividing = (1..=wanted / taken).rev().filter(|&size| axes[axis].is_multiple_of(size));

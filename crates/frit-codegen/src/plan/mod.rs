@@ -29,7 +29,7 @@ use crate::Options;
 use crate::access::Update;
 use crate::graph::{Graph, is_view};
 use crate::layout::MAX_SLOTS;
-use crate::machine::{self, roofline};
+use crate::machine;
 use crate::stage::{self, Stage};
 
 /// Kernels are not merged past this many instructions, and a loop with more than the second number stays on the host.
@@ -39,8 +39,8 @@ const MAX_LOOP_CODE: f64 = 40000.0;
 /// How much faster the host must promise to be. Estimates of loop kernels miss what stays in registers between stages.
 /// That is no concern round a loop of many iterations, which is a kernel either way.
 const HOST_MARGIN: f64 = 1.5;
-/// How much faster a kernel of phases must promise to be, than the host or than a kernel with one layout. Launches in a
-/// replayed graph are quicker than the model's, which is that of a launch on its own.
+/// How much faster a kernel of phases must promise to be: than a kernel with one layout, for the same reason, and than
+/// the host, whose launches overlap in a replayed graph.
 const PHASE_MARGIN: f64 = 1.5;
 const MANY_ITERATIONS: f64 = 100.0;
 /// How many kernels a stage tries beside the first that needs it.
@@ -80,6 +80,23 @@ pub struct Plan<'p> {
     /// In the order in which they run.
     pub nodes: Vec<Node<'p>>,
     time: f64,
+}
+
+impl Node<'_> {
+    /// The values that it reads or takes over, and those that it makes.
+    pub fn uses_and_results(&self) -> (Vec<Value>, Vec<Value>) {
+        match self {
+            Self::Host(host) => {
+                (host.op.operands.iter().chain(&host.captured).copied().collect(), host.op.results.to_vec())
+            }
+            Self::Kernel(fusion) => {
+                let (arrays, results): (Vec<Value>, Vec<Value>) = fusion.sinks().unzip();
+                let mut uses: Vec<Value> = fusion.inputs.keys().copied().chain(arrays).collect();
+                uses.sort_unstable();
+                (uses, fusion.outputs.iter().copied().chain(results).collect())
+            }
+        }
+    }
 }
 
 impl<'p> Plan<'p> {
@@ -224,8 +241,7 @@ impl<'p> Planner<'_, 'p> {
                 if on_host.time * if is_outer { 1.0 } else { HOST_MARGIN } < time {
                     return self.add_host(stage, on_host, Obstacle::Slower);
                 }
-                let whole = roofline::launch_time(&alone.estimate.demand, self.search.target);
-                if let Some(phases) = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, whole)) {
+                if let Some(phases) = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, time)) {
                     return self.add_node(stage, on_host, Obstacle::Slower, Some(phases));
                 }
             }
@@ -371,7 +387,7 @@ impl<'p> Planner<'_, 'p> {
         self.graph.elements(value) > 1 && fusion.inputs.contains_key(&value)
     }
 
-    /// Leaves room for scratch memory.
+    /// Leaves a quarter for scratch memory.
     fn max_buffers(&self) -> usize {
         self.search.target.max_params * 3 / 4
     }

@@ -100,8 +100,8 @@ impl Weigher<'_, '_> {
     /// `None` if the loop holds something that only the host can do.
     pub fn of_loop(&self, op: &Op, regions: &[Plan]) -> Option<Total> {
         let (is_counted, target) = (self.graph.counter(op).is_some(), self.search.target);
-        let nodes = regions.iter().skip(self.unused_regions(op)).flat_map(|plan| &plan.nodes);
-        let iteration: Total = nodes.map(|node| self.of_node(node)).sum::<Option<_>>()?;
+        let used = regions.iter().skip(self.unused_regions(op));
+        let iteration: Total = used.map(|plan| self.of_plan(plan)).sum::<Option<_>>()?;
         let (once, each) = match self.search.phase_block {
             Some(block_threads) => self.copies(op, block_threads),
             None => (0.0, if is_counted { 0.0 } else { target.costs.round_trip }),
@@ -110,12 +110,19 @@ impl Weigher<'_, '_> {
         Some(Total { time, follows_data: iteration.follows_data || !is_counted, ..iteration })
     }
 
+    fn of_plan(&self, plan: &Plan) -> Option<Total> {
+        let total: Total = plan.nodes.iter().map(|node| self.of_node(node)).sum::<Option<_>>()?;
+        let target = self.search.target;
+        let barriers = if self.search.phase_block.is_some() { barriers(plan) } else { 0 };
+        Some(Total { time: total.time + barriers as f64 * machine::barrier(target, Team::Grid), ..total })
+    }
+
     fn of_node(&self, node: &Node) -> Option<Total> {
         let (target, is_phase) = (self.search.target, self.search.phase_block.is_some());
         match node {
             Node::Kernel(fusion) => {
                 let estimate = if is_phase { fusion.as_phase(&self.search)?.1 } else { fusion.estimate() };
-                let start = if is_phase { machine::barrier(target, Team::Grid) } else { target.costs.launch };
+                let start = if is_phase { 0.0 } else { target.costs.launch };
                 let time = start + roofline::running_time(&estimate.demand, target);
                 Some(Total { time, code: estimate.code, fusions: 1, follows_data: fusion.follows_data() })
             }
@@ -161,4 +168,25 @@ impl Weigher<'_, '_> {
     fn for_blocks_of(&self, block_threads: usize) -> Self {
         Self { graph: self.graph, search: Search { phase_block: Some(block_threads), ..self.search } }
     }
+}
+
+/// The grid barriers of a region's phases: one before each that needs what has been made since the last, and one at the
+/// end.
+fn barriers(plan: &Plan) -> usize {
+    let (mut recent, mut count) = (FxHashSet::default(), 1);
+    for node in &plan.nodes {
+        let (uses, results) = node.uses_and_results();
+        let (does_work, depends) = (
+            !matches!(node, Node::Host(host) if host.regions.is_empty()),
+            uses.iter().any(|value| recent.contains(value)),
+        );
+        if does_work && depends {
+            recent.clear();
+            count += 1;
+        }
+        if does_work || depends {
+            recent.extend(results);
+        }
+    }
+    count
 }

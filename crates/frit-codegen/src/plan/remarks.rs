@@ -66,7 +66,9 @@ impl fmt::Display for Boundary {
             Self::Refused(Obstacle::TooMuchCode) => "one kernel would be too much code",
             Self::Refused(Obstacle::TooManyArrays) => "one kernel would take too many arrays",
             Self::Refused(Obstacle::Oversized) => "one kernel overflowed the registers or memory of a processor",
-            Self::Refused(Obstacle::Programs) => "a Pallas kernel, or one of attention, is fused with nothing else",
+            Self::Refused(Obstacle::Programs) => {
+                "a Pallas kernel, or one of attention or of a sort, is fused with nothing else"
+            }
             Self::Refused(Obstacle::Phases) => "a loop that runs in phases is fused with nothing else",
             Self::Refused(Obstacle::Requested) => "fusion is turned off",
             Self::Refused(Obstacle::Slower | Obstacle::HostOnly) => "separate kernels are estimated to be faster",

@@ -12,6 +12,12 @@ use crate::machine;
 const TILED_CODE: f64 = 1500.0;
 /// A second way to split the axes is lowered too, if its estimate is within this factor of the best.
 const CLOSE: f64 = 1.2;
+/// Two lanes would each hold every small value whole, and so gain nothing over one.
+const MIN_GROUP: usize = 4;
+/// The tiles that are tried along an axis: for a thread, the widths of its accesses, and for a group, rows that share
+/// their loads.
+const THREAD_TILES: [usize; 3] = [2, 4, 8];
+const GROUP_TILES: [usize; 3] = [4, 8, 32];
 
 #[derive(Clone, Copy)]
 pub struct Search<'a> {
@@ -49,7 +55,7 @@ impl Search<'_> {
         } else {
             block
         };
-        let sizes = (0..=largest.ilog2()).map(|log| 1 << log).filter(|&group| group == 1 || group >= 4);
+        let sizes = (0..=largest.ilog2()).map(|log| 1 << log).filter(|&group| group == 1 || group >= MIN_GROUP);
         let groups: Vec<usize> = match self.forced_group {
             Some(group) => vec![group.next_power_of_two().min(largest)],
             None if block == self.target.warp as usize => vec![1, block],
@@ -116,7 +122,7 @@ impl Search<'_> {
     /// Tries larger tiles along the last two axes that are split, for wide accesses and for reuse.
     fn grow_tiles(&self, tally: &Tally, axes: &[usize], mut layout: Layout, mut best: Estimate) -> (Layout, Estimate) {
         let split: Dims = (0..axes.len()).rev().filter(|&axis| layout.tile[axis] == 1).take(2).collect();
-        let tiles: &[usize] = if layout.group == 1 { &[2, 4, 8] } else { &[4, 8, 32] };
+        let tiles = if layout.group == 1 { THREAD_TILES } else { GROUP_TILES };
         for axis in split {
             let mut trial = layout.clone();
             for &tile in tiles.iter().filter(|&&tile| axes[axis].is_multiple_of(tile)) {

@@ -6,9 +6,13 @@ use rustc_hash::FxHashSet;
 use super::labels::{self, Labeller, Labels};
 use crate::access::Update;
 use crate::graph::is_view;
-use crate::layout::{Access, Extent, Flow};
+use crate::layout::{Access, Extent, FAR, Flow};
 use crate::stage::{Body, Read, Stage, Transfer};
 use crate::tiling::{self, Sizes};
+
+/// The instructions that a prefix scan adds: for each element, to pass the totals on, and for each round of a warp.
+const SCAN_ELEMENT: f64 = 6.0;
+const SCAN_ROUND: f64 = 10.0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Item {
@@ -268,9 +272,9 @@ impl Tallier<'_> {
         let kept = self.extent(labels, &stage.space, |dim| dim < stage.kept);
         let steps = self.extent(labels, &stage.space, |dim| dim >= stage.kept);
         if let OpKind::Scan { dim, .. } = stage.op.kind {
-            self.add(Item::Work(kept), runs, 6.0);
+            self.add(Item::Work(kept), runs, SCAN_ELEMENT);
             let (rows, length) = (self.extent(labels, &stage.space, |other| other != dim), stage.space[dim]);
-            self.add(Item::Scan { rows, length }, runs, stage.cost() + 10.0);
+            self.add(Item::Scan { rows, length }, runs, stage.cost() + SCAN_ROUND);
         } else if steps.local > 1 || steps.axes != 0 {
             let runs_along =
                 |dims: std::ops::Range<usize>| stage.reads.iter().any(|read| read.strides[dims.clone()].contains(&1));
@@ -334,12 +338,12 @@ impl Tallier<'_> {
         strides: &[usize],
         flow: Flow,
     ) -> Item {
-        let near = |dim: usize| strides[dim].min(64) as u8;
-        let along = |dim: usize| strides[dim].saturating_mul(self.local(labels, space, dim)).min(64) as u8;
+        let near = |dim: usize| strides[dim].min(FAR) as u8;
+        let along = |dim: usize| strides[dim].saturating_mul(self.local(labels, space, dim)).min(FAR) as u8;
         let unlabelled = (0..space.len()).filter(|&dim| strides[dim] > 0 && self.local(labels, space, dim) > 1);
         let distinct = self.extent(labels, space, |dim| strides[dim] > 0);
         // Where a program's block lies is not known, and it is likely to follow that of the program before.
-        let apart = if self.tally.has_programs { distinct.local.min(64) as u8 } else { 0 };
+        let apart = if self.tally.has_programs { distinct.local.min(FAR) as u8 } else { 0 };
         Item::Access(Access {
             kept: self.extent(labels, space, |dim| dim < kept),
             steps: space[kept..].iter().product(),

@@ -33,11 +33,29 @@ const MIN_WORK: usize = 1 << 16;
 /// The side of a typical tile of a matmul, and about how many such tiles a large device needs.
 const TILE: usize = 128;
 const TILES: usize = 256;
+/// Fewer pieces than these do not pay for the second pass: of a sum or a scan, and of a matmul.
+const MIN_PIECES: usize = 8;
+const MIN_MATMUL_PIECES: usize = 3;
+/// A thread sums a shorter column in about the time of a launch.
+const MIN_COLUMN: usize = 1024;
+/// A dot product with no more results than this runs along its terms, so a block takes each piece.
+const FEW_RESULTS: usize = 16;
+/// A dimension up to this size is part of one thread's access, and does not decide which way lanes lie.
+const SHORT: usize = 4;
+/// A piece of a matmul has so many times as many terms as its shorter side, up to this many: its accumulators are
+/// written and read again, which must be little beside reading its operands.
+const TERMS_PER_SIDE: usize = 4;
+const ENOUGH_TERMS: usize = 8 * TILE;
+/// Pieces of a multiple of this many elements can be read with wide loads, which matters from the second length on.
+const WIDE: usize = 8;
+const WIDE_MATTERS: usize = 64;
 
 /// The fewest elements worth stitching, the lengths of their rows, and the most that one piece has.
 const MIN_STITCHED: usize = 1 << 19;
 const STITCHED_ROWS: std::ops::RangeInclusive<usize> = 32..=4096;
 const STITCHED_PIECE: usize = 1 << 13;
+/// The rows in such a piece: enough that its partial sums are a small part of the traffic.
+const STITCHED_COUNTS: [usize; 3] = [32, 16, 8];
 
 /// The length of the pieces of a prefix scan.
 const SCAN_LENGTH: usize = 1024;
@@ -111,7 +129,7 @@ fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>) -> Optio
         return None;
     }
     let fits = |&count: &usize| rows.is_multiple_of(count) && count * length <= STITCHED_PIECE;
-    if dims.contains(&(shape.len() - 1)) { Some(1) } else { [32, 16, 8].into_iter().find(fits) }
+    if dims.contains(&(shape.len() - 1)) { Some(1) } else { STITCHED_COUNTS.into_iter().find(fits) }
 }
 
 fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
@@ -120,7 +138,7 @@ fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
         OpKind::Reduce { dims } => reduction_cut(shape, dims),
         OpKind::Dot(_) => {
             let terms = access::reduced(graph, op);
-            cut_among(&terms, sum_pieces(results, terms.iter().product(), results <= 16)?)
+            cut_among(&terms, sum_pieces(results, terms.iter().product(), results <= FEW_RESULTS)?)
         }
         OpKind::Scan { dim, .. } => simple_combiner(&op.regions[0]).and_then(|_| scan_cut(shape, *dim)),
         _ => None,
@@ -130,7 +148,7 @@ fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
 fn reduction_cut(shape: &[usize], dims: &[usize]) -> Option<Cut> {
     let sizes =
         |is_reduced: bool| (0..shape.len()).filter(move |dim| dims.contains(dim) == is_reduced).map(|dim| shape[dim]);
-    let by_rows = (0..shape.len()).rfind(|&dim| shape[dim] > 4).is_some_and(|dim| dims.contains(&dim));
+    let by_rows = (0..shape.len()).rfind(|&dim| shape[dim] > SHORT).is_some_and(|dim| dims.contains(&dim));
     let mut pieces = sum_pieces(sizes(false).product(), sizes(true).product(), by_rows)?;
     // The first pass leaves alone the dimensions before the one that is cut, so they are pieces too.
     for (which, size) in sizes(true).enumerate() {
@@ -145,15 +163,14 @@ fn reduction_cut(shape: &[usize], dims: &[usize]) -> Option<Cut> {
 fn sum_pieces(results: usize, length: usize, by_rows: bool) -> Option<usize> {
     let (wanted, least) = if by_rows { (BLOCK_PIECES, BLOCK_LENGTH) } else { (THREAD_PIECES, THREAD_LENGTH) };
     let pieces = (wanted / results.max(1)).min(length / least).min(MAX_PIECES);
-    (pieces >= 8 && results * length >= MIN_WORK && (by_rows || length >= 1024)).then_some(pieces)
+    (pieces >= MIN_PIECES && results * length >= MIN_WORK && (by_rows || length >= MIN_COLUMN)).then_some(pieces)
 }
 
 fn matmul_cut(graph: &Graph, op: &Op, sizes: Sizes) -> Option<Cut> {
     let tiles = sizes.batch * sizes.rows.div_ceil(TILE) * sizes.columns.div_ceil(TILE);
-    // A piece's accumulators are written and read again, which must be little beside reading its operands.
-    let least = (4 * sizes.rows.min(sizes.columns)).clamp(TILE, 8 * TILE);
+    let least = (TERMS_PER_SIDE * sizes.rows.min(sizes.columns)).clamp(TILE, ENOUGH_TERMS);
     let pieces = (TILES / tiles).min(sizes.terms / least);
-    cut_among(&access::reduced(graph, op), pieces).filter(|_| pieces >= 3)
+    cut_among(&access::reduced(graph, op), pieces).filter(|_| pieces >= MIN_MATMUL_PIECES)
 }
 
 fn cut_among(reduced: &[usize], pieces: usize) -> Option<Cut> {
@@ -166,10 +183,12 @@ fn scan_cut(shape: &[usize], dim: usize) -> Option<Cut> {
     let rows = shape.iter().product::<usize>() / shape[dim];
     if shape[dim + 1..].iter().product::<usize>() >= THREAD_LENGTH {
         // Neighbouring threads take neighbouring columns, and each keeps its piece in registers.
-        let is_narrow = rows < THREAD_PIECES / 2 && shape[dim] >= 8 * THREAD_LENGTH && rows * shape[dim] >= MIN_WORK;
+        let is_narrow =
+            rows < THREAD_PIECES / 2 && shape[dim] >= MIN_PIECES * THREAD_LENGTH && rows * shape[dim] >= MIN_WORK;
         return is_narrow.then(|| cut(0, shape[dim], shape[dim] / THREAD_LENGTH));
     }
-    (shape[dim] >= 8 * SCAN_LENGTH && rows < 2 * BLOCK_PIECES).then(|| cut(0, shape[dim], shape[dim] / SCAN_LENGTH))
+    (shape[dim] >= MIN_PIECES * SCAN_LENGTH && rows < 2 * BLOCK_PIECES)
+        .then(|| cut(0, shape[dim], shape[dim] / SCAN_LENGTH))
 }
 
 /// About `pieces` pieces; a number that divides `size`, if one is near.
@@ -177,7 +196,7 @@ fn cut(which: usize, size: usize, pieces: usize) -> Cut {
     let pieces = pieces.min(size);
     let dividing = (pieces.div_ceil(2)..=2 * pieces)
         .filter(|&n| size.is_multiple_of(n))
-        .min_by_key(|n| (size >= 64 * n && !size.is_multiple_of(8 * n), n.abs_diff(pieces)));
-    let length = dividing.map_or(size.div_ceil(pieces).next_multiple_of(8), |pieces| size / pieces);
+        .min_by_key(|n| (size >= WIDE_MATTERS * n && !size.is_multiple_of(WIDE * n), n.abs_diff(pieces)));
+    let length = dividing.map_or(size.div_ceil(pieces).next_multiple_of(WIDE), |pieces| size / pieces);
     Cut { which, pieces: size.div_ceil(length), length }
 }

@@ -29,6 +29,12 @@ const LARGE: usize = 1 << 16;
 const MAX_CODE: f64 = 1200.0;
 const MAX_DEPTH: u32 = 300;
 const MAX_READS: usize = 128;
+/// The most copies of a cheap value: a thread's neighbouring points share most of them, up to about a stencil's.
+const MAX_REPEATS: f64 = 16.0;
+/// The most places in the code that compute one value.
+const MAX_PLACES: usize = 16;
+/// Only so many of a value's latest demands are looked through for an equal one, which keeps the time linear.
+const RECENT_DEMANDS: usize = 64;
 /// The mark of an index that is read from data.
 const DYNAMIC: u64 = 1 << 63;
 
@@ -241,32 +247,36 @@ impl<'p> Finder<'p> {
             let reads = self.open[demand.stage] + op.operands.len();
             demand.depth > MAX_DEPTH || self.stages[demand.stage].cost() > MAX_CODE || reads > MAX_READS
         };
-        if demands.len() > 16 || demands.iter().any(|demand| full(demand) || self.would_outlive_operand(op, demand)) {
+        if demands.len() > MAX_PLACES
+            || demands.iter().any(|demand| full(demand) || self.would_outlive_operand(op, demand))
+        {
             return false;
         }
         let repeats = demands.iter().map(|demand| self.evaluations(demand, elements)).sum::<f64>() / elements as f64;
         match op.kind {
             OpKind::DynamicSlice => true,
             // A CPU stages no tiles, and would gather a strided one again for each row of a matmul.
-            OpKind::Load(ref place) if !self.graph.has_tiles && repeats > 16.0 && is_turned(place) => false,
+            OpKind::Load(ref place) if !self.graph.has_tiles && repeats > MAX_REPEATS && is_turned(place) => false,
             // A reference is read before its next version is made.
             OpKind::Load(_) => self.graph.reference(op.operands[0]).is_none(),
             // A tile is padded as it is staged, however often that happens.
-            OpKind::Pad { .. } => repeats <= 16.0 || demands.iter().all(|demand| self.is_staged(demand)),
+            OpKind::Pad { .. } => repeats <= MAX_REPEATS || demands.iter().all(|demand| self.is_staged(demand)),
             // With a dimension of its own, a stage often knows which operand each of its points is in.
             OpKind::Concatenate { dim }
                 if op.operands.len() > SHORT && !demands.iter().all(|demand| self.is_plain(demand.at[dim])) =>
             {
                 false
             }
-            OpKind::Concatenate { .. } => repeats <= 16.0 / op.operands.len() as f64 || repeats <= 1.0,
+            OpKind::Concatenate { .. } => repeats <= MAX_REPEATS / op.operands.len() as f64 || repeats <= 1.0,
             OpKind::Gather(_) | OpKind::Bitcast => repeats <= 1.0,
             OpKind::Reduce { .. } | OpKind::Dot(_) | OpKind::ReduceWindow { .. } => {
                 elements >= LARGE
                     && repeats <= 1.0
                     && access::reduced(self.graph, op).iter().product::<usize>() <= SHORT
             }
-            ref kind => kind.is_elementwise() && (repeats <= 1.0 || repeats <= 16.0 && self.light.contains(&value)),
+            ref kind => {
+                kind.is_elementwise() && (repeats <= 1.0 || repeats <= MAX_REPEATS && self.light.contains(&value))
+            }
         }
     }
 
@@ -410,7 +420,7 @@ impl<'p> Finder<'p> {
     fn demand(&mut self, value: Value, at: Coords) {
         let Demand { stage, times, depth, .. } = self.current;
         let demands = self.demands.entry(value).or_default();
-        match demands.iter_mut().rev().take(64).find(|demand| demand.stage == stage && demand.at == at) {
+        match demands.iter_mut().rev().take(RECENT_DEMANDS).find(|demand| demand.stage == stage && demand.at == at) {
             Some(demand) => demand.depth = demand.depth.max(depth),
             None => {
                 demands.push(Demand { stage, at, times, depth });

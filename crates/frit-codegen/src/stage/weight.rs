@@ -12,6 +12,8 @@ const LIGHT_IF_HUGE: u32 = 30;
 /// The same for a value that is computed from as much data as it holds, and is so large that writing it costs more.
 const LIGHT_IF_NO_SMALLER: u32 = 4;
 const UNCACHED: usize = 1 << 20;
+/// The instructions that turn an index from data into an address, or that round to fewer digits.
+const FEW: u32 = 4;
 
 /// Instructions for one element of an op, or for one step of its reduction.
 pub fn op_cost(graph: &Graph, op: &Op) -> u32 {
@@ -20,8 +22,8 @@ pub fn op_cost(graph: &Graph, op: &Op) -> u32 {
         OpKind::Unary(unary) => element::unary_cost(unary, graph.dtype(op.operands[0])),
         OpKind::Binary(binary) => element::binary_cost(binary, graph.dtype(op.operands[0])),
         OpKind::Reduce { .. } | OpKind::ReduceWindow { .. } | OpKind::Scan { .. } => combiner(),
-        OpKind::Scatter { .. } => 4 + combiner(),
-        OpKind::Gather(_) | OpKind::ReducePrecision { .. } => 4,
+        OpKind::Scatter { .. } => FEW + combiner(),
+        OpKind::Gather(_) | OpKind::ReducePrecision { .. } => FEW,
         OpKind::Concatenate { .. } => op.operands.len().ilog2(),
         OpKind::DynamicSlice | OpKind::Load(_) => 0,
         ref kind => u32::from(!is_view(kind)),
@@ -38,6 +40,7 @@ pub fn light_values(graph: &Graph, ops: &[&Op]) -> FxHashSet<Value> {
             let recipe = recipes.get(operand).copied().unwrap_or((0, graph.types[*operand].bytes()));
             (cost, bytes) = (cost + recipe.0, bytes + recipe.1);
         }
+        // Each allows for small operands beside the large one, such as a scale or a bias.
         let is_light = if size < graph.cache_bytes {
             cost <= LIGHT && bytes * 2 <= size
         } else {
