@@ -120,6 +120,14 @@ REAL = {
     "digamma": Function(lax.digamma, by_scipy(special.digamma, mpmath.digamma), 1, positive),
 }
 
+
+def scaled(z: np.ndarray, factor: Any) -> np.ndarray:
+    """NumPy would take a real factor for a complex one, whose zero part changes the sign of other zeros."""
+    result = np.empty_like(z)
+    result.real, result.imag = z.real * factor, z.imag * factor
+    return result
+
+
 STANDARD = [
     "sqrt",
     "exp",
@@ -139,12 +147,12 @@ STANDARD = [
 ]
 COMPLEX = {name: REAL[name] for name in STANDARD} | {
     "abs": Function(lax.abs, np.abs),
-    "sign": Function(lax.sign, lambda z: z / abs(z), 1, ordinary),
+    "sign": Function(lax.sign, lambda z: scaled(z, 1 / abs(z)), 1, ordinary),
     "div": Function(lax.div, np.divide, 2, ordinary),
     "rsqrt": Function(lax.rsqrt, REAL["rsqrt"].exact, 1, ordinary),
-    "exp2": Function(lax.exp2, lambda z: np.exp(z * np.log(np.longdouble(2))), 1, lambda z: abs(z.imag) < 4),
+    "exp2": Function(lax.exp2, lambda z: np.exp(scaled(z, np.log(np.longdouble(2)))), 1, lambda z: abs(z.imag) < 4),
     "expm1": Function(lax.expm1, expm1, 1, np.isfinite),
-    "log2": Function(jnp.log2, lambda z: np.log(z) / np.log(np.longdouble(2)), 1, ordinary),
+    "log2": Function(jnp.log2, lambda z: scaled(np.log(z), 1 / np.log(np.longdouble(2))), 1, ordinary),
     "log1p": Function(lax.log1p, log1p),
     "pow": Function(lax.pow, lambda z, w: np.exp(w * np.log(z)), 2, moderate),
 }

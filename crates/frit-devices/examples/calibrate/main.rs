@@ -7,7 +7,7 @@
 
 mod kernels;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use frit_compile::Settings;
 use frit_kernel::{Kernel, KernelId, Target, Team};
@@ -16,8 +16,8 @@ use frit_types::Result;
 
 use crate::kernels::Grid;
 
-/// Each figure is the median of so many measurements.
-const ROUNDS: usize = 9;
+/// Each time is the least of so many, since whatever else the machine does can only add to it.
+const ROUNDS: usize = 25;
 /// Neighbouring links of a chain of loads are in different lines of any cache.
 const LINK_CELLS: usize = 64;
 
@@ -102,7 +102,7 @@ impl<'a> Bench<'a> {
         const CHAINS: usize = 8;
         let (costs, full, processors) = (self.target.costs, self.full(), f64::from(self.target.processors));
         let threads = f64::from(full.blocks * full.threads) / processors;
-        let step = self.step(1 << 14, |steps| kernels::multiply_adds(full, CHAINS, steps))?;
+        let step = self.step(1 << 18, |steps| kernels::multiply_adds(full, CHAINS, steps))?;
         show("lane_rate, instructions/ns", threads * CHAINS as f64 / step, costs.lane_rate);
 
         let bytes = self.buffers[0].bytes();
@@ -192,14 +192,13 @@ impl<'a> Bench<'a> {
 
     /// The nanoseconds for each of `calls` calls, until their work is done.
     fn time(&self, calls: usize, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-        let mut times = vec![];
+        let mut least = Duration::MAX;
         for _ in 0..if self.is_quick { 1 } else { ROUNDS } {
             let start = Instant::now();
             (0..calls).try_for_each(|_| call())?;
             self.device.fence()?.map_or(Ok(()), |fence| fence.wait())?;
-            times.push(start.elapsed());
+            least = least.min(start.elapsed());
         }
-        times.sort();
-        Ok(times[times.len() / 2].as_nanos() as f64 / calls as f64)
+        Ok(least.as_nanos() as f64 / calls as f64)
     }
 }
