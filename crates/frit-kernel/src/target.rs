@@ -212,6 +212,10 @@ impl Target {
 
     /// The same with its real number of threads, for predictions alone. Its caches stay nominal.
     pub fn cpu_with(lanes: u32, threads: u32) -> Self {
+        /// Two thirds of the 47 that `calibrate` gives for nothing but multiply-adds, on an AMD EPYC with AVX2.
+        const LANE_RATE: f64 = 32.0;
+        /// It gives 26 there for two threads, near the 28 of this. Each further thread is taken to add less.
+        const THREAD_BANDWIDTH: f64 = 20.0;
         Self {
             architecture: Architecture::Cpu,
             warp: lanes,
@@ -237,19 +241,21 @@ impl Target {
                 Offer::Matmuls { library: Library::Faer, least_side: 8, least_multiplications: [1 << 18, 1 << 23] },
             ],
             costs: Costs {
-                launch: 150.0,
-                wake: 10000.0,
-                round_trip: 20.0,
+                // `calibrate` gives 19 ns for the device alone, and the buffers of a launch take the rest.
+                launch: 75.0,
+                // It gives 800 ns while the other threads still spin. One that sleeps takes far longer.
+                wake: 5000.0,
+                round_trip: 10.0,
                 block_barrier: 0.0,
                 grid_barrier: f64::INFINITY,
-                shuffle: 1.0,
-                instruction: f64::from(lanes) / 16.0,
+                shuffle: 0.5,
+                instruction: f64::from(lanes) / LANE_RATE,
                 // The processor runs ahead of its loads.
                 load: 0.0,
                 near_load: 0.0,
                 far_load: 0.0,
-                lane_rate: 16.0,
-                bandwidth: 10.0 * f64::from(threads).sqrt(),
+                lane_rate: LANE_RATE,
+                bandwidth: THREAD_BANDWIDTH * f64::from(threads).sqrt(),
                 // It stages no tiles.
                 shared_bandwidth: f64::INFINITY,
                 feed_bandwidth: f64::INFINITY,
