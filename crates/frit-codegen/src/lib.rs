@@ -70,7 +70,7 @@ pub fn schedule(
     let mut program = original.clone();
     let tests = masks::reduce_conditions(&mut program);
     graph::localise_views(&mut program);
-    let has_tiles = tiling::is_possible(target);
+    let has_tiles = target.fragment.is_some();
     let splits = split::find(&mut program, has_tiles);
     let mut graph = graph::Graph::new(&program, &splits, tests);
     (graph.has_tiles, graph.is_deterministic) = (has_tiles, options.deterministic);

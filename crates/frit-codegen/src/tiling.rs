@@ -3,23 +3,19 @@
 //! An instance's part of a matmul is covered in *passes*, each of which has as many accumulators as the block's
 //! registers hold. A pass goes through the terms in *chunks*: it stages a *tile* of each operand in shared memory, and
 //! the warps add the tiles' product to their accumulators. The warps form a rectangle, and hold the accumulators in
-//! [fragments](frit_kernel::Mma) whether or not tensor cores compute them.
+//! [fragments](Fragment) whether or not tensor cores compute them.
 
 use std::ops::RangeInclusive;
 
 use frit_ir::{Op, OpKind, Precision};
-use frit_kernel::{MmaType, Target};
+use frit_kernel::{Fragment, MmaType, Target};
 use frit_types::DType;
 
 use crate::graph::Graph;
-use crate::machine;
 use crate::machine::roofline::blend;
 
-/// The rows and columns of the accumulators that a warp computes at once.
-pub const FRAGMENT: [usize; 2] = [16, 8];
-
-/// The lanes over which a fragment is laid.
-const FRAGMENT_LANES: usize = 32;
+/// With fewer rows or columns than this, most of any fragment would be padding.
+const MIN_SIDE: usize = 8;
 
 /// How many warps can share a matmul in tiles.
 pub const WARPS: RangeInclusive<usize> = 2..=16;
@@ -96,7 +92,7 @@ impl Sizes {
 
     /// Whether some block could do it in tiles.
     pub fn has_tiles(self) -> bool {
-        self.rows.min(self.columns) >= FRAGMENT[1] && self.terms >= STEP_BYTES / DType::F16.bytes()
+        self.rows.min(self.columns) >= MIN_SIDE && self.terms >= STEP_BYTES / DType::F16.bytes()
     }
 
     /// Whether it is sure to be done in tiles.
@@ -107,11 +103,6 @@ impl Sizes {
     pub fn multiplications(self) -> f64 {
         [self.batch, self.rows, self.columns, self.terms].iter().map(|&size| size as f64).product()
     }
-}
-
-/// Whether a device does any matmul in tiles.
-pub fn is_possible(target: &Target) -> bool {
-    machine::strategy(target).stages_tiles && target.warp as usize == FRAGMENT_LANES
 }
 
 /// Whether an op is a [repeatable](frit_ir::DotDims::repeatable) matmul. One that has tiles on a GPU is always done in
@@ -130,6 +121,7 @@ pub fn roles(graph: &Graph, op: &Op) -> [std::ops::Range<usize>; 3] {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tiling {
     pub sizes: Sizes,
+    pub fragment: Fragment,
     /// What tensor cores multiply. Without it, each thread does its own multiplications.
     pub mma_type: Option<MmaType>,
     /// The warps that multiply together.
@@ -149,9 +141,7 @@ impl Tiling {
         let pays = sizes.has_tiles()
             && (sizes.repeatable || sizes.multiplications() >= (MIN_PER_THREAD * sizes.batch * threads) as f64);
         let is_block = WARPS.contains(&warps) && threads <= target.max_block_threads as usize;
-        if !is_possible(target) || !is_block || !pays {
-            return None;
-        }
+        let fragment = target.fragment.filter(|_| is_block && pays)?;
         let units = target.tensor_cores;
         let mma_type =
             sizes.mma_type.filter(|&mma_type| units.is_some_and(|units| mma_type != MmaType::F64 || units.doubles));
@@ -160,18 +150,25 @@ impl Tiling {
         let candidates = (0..=warps.ilog2()).map(|log| [warps >> log, 1 << log]).map(|warps| {
             let warpgroup =
                 warpgroups.filter(|&warpgroup| warps[1] == 1 && warps[0].is_multiple_of(warpgroup)).unwrap_or(1);
-            Self::arranged(sizes, mma_type, warpgroup, warps, target)
+            Self::arranged(sizes, fragment, mma_type, warpgroup, warps, target)
         });
         let time =
             |tiling: &Self| tiling.time(target) * if whole_rows && tiling.warps[1] > 1 { WHOLE_ROWS_GAIN } else { 1.0 };
         candidates.min_by(|a, b| time(a).total_cmp(&time(b)))
     }
 
-    fn arranged(sizes: Sizes, mma_type: Option<MmaType>, warpgroup: usize, warps: [usize; 2], target: &Target) -> Self {
+    fn arranged(
+        sizes: Sizes,
+        fragment: Fragment,
+        mma_type: Option<MmaType>,
+        warpgroup: usize,
+        warps: [usize; 2],
+        target: &Target,
+    ) -> Self {
         let (threads, bytes) = (warps[0] * warps[1] * target.warp as usize, sizes.dtype.bytes());
         let registers = (target.processor_registers as usize / threads / 2).min(MAX_ACCUMULATORS);
         let accumulators = if mma_type.is_none() || mma_type == Some(MmaType::F64) { registers / 2 } else { registers };
-        let (whole, least) = ([sizes.rows, sizes.columns], [0, 1].map(|side| FRAGMENT[side] * warps[side]));
+        let (whole, least) = ([sizes.rows, sizes.columns], [0, 1].map(|side| fragment.sides()[side] * warps[side]));
         let mut pass =
             [0, 1].map(|side| whole[side].div_ceil(whole[side].div_ceil(MAX_SIDE)).next_multiple_of(least[side]));
         while pass[0] * pass[1] > accumulators * threads {
@@ -183,12 +180,25 @@ impl Tiling {
             terms * (pass[0] + pass[1]) * bytes <= MAX_WHOLE.min(target.shared_bytes / 2) && terms <= MAX_SIDE;
         let line =
             if (pass[0] + pass[1]) * CHUNK_BYTES * 2 > target.shared_bytes { CHUNK_BYTES / 2 } else { CHUNK_BYTES };
-        Self { sizes, mma_type, warpgroup, warps, pass, chunk: if is_short { terms } else { terms.min(line / bytes) } }
+        Self {
+            sizes,
+            fragment,
+            mma_type,
+            warpgroup,
+            warps,
+            pass,
+            chunk: if is_short { terms } else { terms.min(line / bytes) },
+        }
     }
 
     /// Through the batch, the rows and the columns.
     pub fn passes(&self) -> [usize; 3] {
         [self.sizes.batch, self.sizes.rows.div_ceil(self.pass[0]), self.sizes.columns.div_ceil(self.pass[1])]
+    }
+
+    /// Of a warp.
+    fn lanes(&self) -> usize {
+        self.fragment.lanes().iter().product()
     }
 
     pub fn chunks(&self) -> usize {
@@ -197,7 +207,7 @@ impl Tiling {
 
     /// The fragments of a warp, along the rows and along the columns.
     pub fn fragments(&self) -> [usize; 2] {
-        [0, 1].map(|side| self.pass[side] / (FRAGMENT[side] * self.warps[side]))
+        [0, 1].map(|side| self.pass[side] / (self.fragment.sides()[side] * self.warps[side]))
     }
 
     /// Whether one pass is exactly the result, which then stays in the registers of its accumulators.
@@ -209,7 +219,7 @@ impl Tiling {
     pub fn takes_fragments(&self) -> bool {
         let Sizes { rows, terms, .. } = self.sizes;
         let is_whole = self.chunks() == 1 && terms == self.chunk && terms <= MAX_SIDE && self.is_exact();
-        let fits = rows * terms <= MAX_ACCUMULATORS * FRAGMENT[0] * 2 * self.warps[0];
+        let fits = rows * terms <= MAX_ACCUMULATORS * self.lanes() * self.warps[0];
         is_whole && fits && self.warps[1] == 1 && self.mma_type.is_some_and(|mma_type| mma_type != MmaType::F64)
     }
 
@@ -227,7 +237,7 @@ impl Tiling {
             target.tensor_cores.map_or((0.0, 0.0), |units| (units.rate, units.warpgroup_gain));
         let (rate, read) = match self.mma_type {
             _ if self.warpgroup > 1 => {
-                (warpgroup_gain * units, rows + columns * rows / (FRAGMENT[0] * self.warpgroup) as f64)
+                (warpgroup_gain * units, rows + columns * rows / (self.fragment.rows * self.warpgroup) as f64)
             }
             Some(MmaType::F64) => (units / DOUBLES_SLOWER, across * rows + down * columns),
             Some(_) => (2.0 * units / bytes, across * rows + down * columns),
@@ -255,7 +265,7 @@ impl Tiling {
             Some(_) => (down * across + 2 * down + across) * steps,
             None => FMAS * down * across,
         };
-        let units = self.bytes() / UNIT_BYTES / (self.warps[0] * self.warps[1] * FRAGMENT_LANES);
+        let units = self.bytes() / UNIT_BYTES / (self.warps[0] * self.warps[1] * self.lanes());
         (multiplying + STAGING * units + LOOPS) as f64
     }
 }

@@ -16,5 +16,5 @@ pub use builder::Builder;
 pub use ir::*;
 pub use matrix::{Mma, MmaType, Operand, Tile};
 pub use schedule::{CallId, Demand, Fallback, KernelId, Launch, Remark, Schedule, Scope, Slot, SlotInfo, Step};
-pub use target::{Architecture, Costs, Offer, SECTOR_BYTES, Target, TensorCores};
+pub use target::{Architecture, Costs, Fragment, Offer, SECTOR_BYTES, Target, TensorCores};
 pub use verify::{verify, verify_code};

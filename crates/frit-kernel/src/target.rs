@@ -59,12 +59,33 @@ pub struct Target {
     pub grid_barriers: bool,
     /// Whether the approximate operations of [`Unary`](crate::Unary) exist.
     pub special_functions: bool,
+    /// Present where matmuls are done in tiles, which are staged in shared memory.
+    pub fragment: Option<Fragment>,
     pub tensor_cores: Option<TensorCores>,
     /// From this many scores on, attention is computed without storing them.
     pub least_flash_scores: usize,
     /// The libraries that work in its memory, where they are installed.
     pub libraries: &'static [Offer],
     pub costs: Costs,
+}
+
+/// The accumulators of a matmul that a warp computes at once. A lane has two neighbouring columns, in a row of the upper
+/// half and in one of the lower, so there are four for each lane. With tensor cores it is that of [`Mma`](crate::Mma).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fragment {
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Fragment {
+    /// The lanes that share a column, and those that share a row. The latter are neighbours.
+    pub fn lanes(self) -> [usize; 2] {
+        [self.rows / 2, self.columns / 2]
+    }
+
+    pub fn sides(self) -> [usize; 2] {
+        [self.rows, self.columns]
+    }
 }
 
 /// What there is to know of a device that can [`Mma`](crate::Mma) and [copy](crate::Stmt::Copy).
@@ -167,6 +188,7 @@ impl Target {
             grid_barriers: true,
             special_functions: true,
             least_flash_scores: 1 << 16,
+            fragment: Some(Fragment { rows: 16, columns: 8 }),
             tensor_cores: (sm >= 80).then_some(TensorCores {
                 warpgroup: (sm == 90).then_some(4),
                 rate: if matches!(sm, 80 | 90..=103) { 1600.0 } else { 500.0 },
@@ -233,6 +255,7 @@ impl Target {
             vector_bytes: 0,
             grid_barriers: false,
             special_functions: false,
+            fragment: None,
             tensor_cores: None,
             least_flash_scores: 1 << 24,
             libraries: &[

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use frit_kernel::Reg;
+use frit_kernel::{Fragment, Reg};
 use frit_types::Dims;
 
 use super::code::Code;
@@ -14,7 +14,7 @@ use crate::layout::REPLICATED;
 /// less than the group, several threads hold the same elements. Lanes past the end repeat the last unit.
 ///
 /// The accumulators of a tiled matmul are in *fragments*, where the dimensions after `dims` are distributed too. Then
-/// `dims` are the rows, which go singly to every fourth lane. The columns go in units of two to the four lanes between,
+/// `dims` are the rows, which go singly to every `stride`th lane. The columns go in units of two to the lanes between,
 /// and on to further warps.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Distribution {
@@ -25,8 +25,8 @@ pub struct Distribution {
     pub run: usize,
     /// For fragments, the warps that share a row. Otherwise 0.
     pub across: usize,
-    /// Whether a warp has 16 neighbouring units in two steps, as it has the rows of a fragment.
-    pub in_sixteens: bool,
+    /// Present if a warp has its units as it has the rows of this fragment: neighbouring ones, in two steps.
+    pub fragment: Option<Fragment>,
 }
 
 /// One unit of a thread.
@@ -57,23 +57,24 @@ impl Distribution {
 
         let fits = |run: usize| length.is_multiple_of(run) && length.div_ceil(lanes).is_multiple_of(run);
         let run = [8, 4, 2].into_iter().find(|&length| length <= run && fits(length)).unwrap_or(1);
-        Self { shape: shape.into(), dims, lanes, stride, run, across: 0, in_sixteens: false }
+        Self { shape: shape.into(), dims, lanes, stride, run, across: 0, fragment: None }
     }
 
     /// The rows and columns must be whole fragments for all the warps.
-    pub fn fragments(shape: &[usize], rows: Range<usize>, [down, across]: [usize; 2]) -> Self {
-        Self { shape: shape.into(), dims: rows, lanes: 8 * down, stride: 4, run: 2, across, in_sixteens: true }
+    pub fn fragments(shape: &[usize], rows: Range<usize>, fragment: Fragment, [down, across]: [usize; 2]) -> Self {
+        let [lanes, stride] = fragment.lanes();
+        Self { shape: shape.into(), dims: rows, lanes: lanes * down, stride, run: 2, across, fragment: Some(fragment) }
     }
 
-    /// Of an array that has one element for each row of some fragments.
-    pub fn rows(shape: &[usize], down: usize) -> Self {
-        Self { run: 1, across: 0, ..Self::fragments(shape, 0..shape.len(), [down, 1]) }
+    /// Of an array that has one element for each row of these fragments.
+    pub fn rows(&self, shape: &[usize]) -> Self {
+        Self { shape: shape.into(), dims: 0..shape.len(), run: 1, across: 0, ..self.clone() }
     }
 
     /// Of fragments that no two warps share a row of: the distributions of the rows, and of the columns.
     pub fn rows_and_columns(&self) -> (Self, Self) {
         let (rows, columns) = self.shape.split_at(self.dims.end);
-        (Self::rows(rows, self.lanes / 8), Self::along(columns, 0..columns.len(), self.stride, 1, self.run))
+        (self.rows(rows), Self::along(columns, 0..columns.len(), self.stride, 1, self.run))
     }
 
     pub fn units(&self) -> usize {
@@ -86,7 +87,7 @@ impl Distribution {
         [
             outer.iter().product(),
             self.units().div_ceil(self.lanes),
-            inner.iter().product::<usize>() / (8 * self.across).max(1),
+            inner.iter().product::<usize>() / (2 * self.stride * self.across).max(1),
         ]
     }
 

@@ -1,7 +1,7 @@
 //! Adds the product of one chunk to a thread's accumulators: by warpgroups, by warps, or by the thread itself.
 //!
-//! Fragments are distributed round the warps along each side. A *step* is 8 of a warp's rows or columns, so a fragment
-//! has two steps of rows and one of columns.
+//! Fragments are distributed round the warps along each side. A *step* is half of a fragment's rows, or all of its
+//! columns. The lanes' places for tensor cores are those that [`frit_kernel::Mma`] defines.
 
 use frit_kernel::{MmaType, Operand, Reg, Regs, Tile, Unary, element};
 use rustc_hash::FxHashMap;
@@ -11,7 +11,7 @@ use super::flow::Flow;
 use super::matmul::MatmulPass;
 use super::tiles::{Staged, plain_address};
 use crate::index::Index;
-use crate::tiling::{FRAGMENT, Tiling};
+use crate::tiling::Tiling;
 
 /// A warp goes through a long chunk in a loop. Each iteration takes the terms of this many fragments.
 const DEPTHS: usize = 4;
@@ -58,8 +58,8 @@ impl<'p> Lowering<'_, 'p> {
                 let top = this
                     .code
                     .indices
-                    .scale(warpgroup, FRAGMENT[0] * tiling.warpgroup)
-                    .plus((row * FRAGMENT[0] * tiling.warps[0]) as i64);
+                    .scale(warpgroup, tiling.fragment.rows * tiling.warpgroup)
+                    .plus((row * tiling.fragment.rows * tiling.warps[0]) as i64);
                 let step = |first: usize| {
                     let left = match sources[0] {
                         Source::Registers => {
@@ -106,15 +106,16 @@ impl<'p> Lowering<'_, 'p> {
         Operand::Tile(Tile { address, width, panel: form.panel(), transposed: form.transposed })
     }
 
-    /// The first of the 8 rows or columns that this thread's warp has in a step.
+    /// The first of the rows or columns that this thread's warp has in a step.
     fn first_line(&mut self, tiling: &Tiling, side: usize, step: Index) -> Index {
         let warp = self.code.digit(
             self.instance.lane,
             self.instance.target.warp as usize * [1, tiling.warps[0]][side],
             tiling.warps[side],
         );
-        let (fragment, half) = self.code.indices.div_mod(step, FRAGMENT[side] / 8);
-        self.code.indices.dot(&[fragment, warp, half], &[FRAGMENT[side] * tiling.warps[side], FRAGMENT[side], 8])
+        let (lines, steps) = (tiling.fragment.sides()[side], [2, 1][side]);
+        let (fragment, half) = self.code.indices.div_mod(step, steps);
+        self.code.indices.dot(&[fragment, warp, half], &[lines * tiling.warps[side], lines, lines / steps])
     }
 
     /// An operand's registers for the terms from `first` on, and for two steps: one fragment on the left, two on the
@@ -203,11 +204,9 @@ impl<'p> Lowering<'_, 'p> {
             return accumulators;
         };
         let (from, dtype, [down, across]) = (tiling.sizes.dtype, self.accumulator(matmul.op, 0), tiling.fragments());
-        let (run, row, place) = (
-            (16 / from.bytes()).min(4),
-            self.code.digit(self.instance.lane, 4, 8),
-            self.code.digit(self.instance.lane, 1, 4),
-        );
+        let (run, [in_column, in_row]) = ((16 / from.bytes()).min(4), tiling.fragment.lanes());
+        let (row, place) =
+            (self.code.digit(self.instance.lane, in_row, in_column), self.code.digit(self.instance.lane, 1, in_row));
         let mut line = |side: usize, step: usize, within: Index| {
             let first = self.first_line(tiling, side, Index::of(step));
             self.code.indices.combine([(first, 1), (within, 1 + side as i64)])

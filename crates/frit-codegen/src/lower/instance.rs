@@ -2,7 +2,7 @@
 //! found.
 
 use frit_ir::{Op, OpKind, Place, Value};
-use frit_kernel::{Reg, Target, Team};
+use frit_kernel::{Fragment, Reg, Target, Team};
 use frit_types::{Dims, Direction};
 
 use super::code::Code;
@@ -186,18 +186,19 @@ impl<'a, 'p> Instance<'a, 'p> {
 
     /// This thread's unit number `n`.
     pub fn packet(&self, code: &mut Code, distribution: &Distribution, n: Index) -> Packet {
-        let Distribution { shape, dims, lanes, stride, run, across, in_sixteens } = distribution;
+        let Distribution { shape, dims, lanes, stride, run, across, fragment } = distribution;
         let digits = code.indices.unflatten(n, &distribution.radices());
         let lane = code.digit(self.lane, *stride, *lanes);
-        let unit = if *in_sixteens {
-            let ((fragment, half), (warp, row)) = (code.indices.div_mod(digits[1], 2), code.indices.div_mod(lane, 8));
-            code.indices.dot(&[fragment, warp, half, row], &[2 * lanes, 16, 8, 1])
+        let unit = if let Some([rows, _]) = fragment.map(Fragment::lanes) {
+            let ((fragment, half), (warp, row)) =
+                (code.indices.div_mod(digits[1], 2), code.indices.div_mod(lane, rows));
+            code.indices.dot(&[fragment, warp, half, row], &[2 * lanes, 2 * rows, rows, 1])
         } else {
             code.indices.combine([(digits[1], *lanes as i64), (lane, 1)])
         };
         if *across > 0 {
             let (place, warp) = (code.digit(self.lane, 1, *stride), code.digit(self.lane, lanes * stride, *across));
-            let column = code.indices.combine([(digits[2], 8 * *across as i64), (warp, 8), (place, 2)]);
+            let column = code.indices.dot(&[digits[2], warp, place], &[2 * stride * across, 2 * stride, 2]);
             let row = code.indices.unflatten(unit, &shape[..dims.end]);
             let point = |k: i64| {
                 row.iter().copied().chain(code.indices.unflatten(column.plus(k), &shape[dims.end..])).collect()
@@ -246,9 +247,10 @@ impl<'a, 'p> Instance<'a, 'p> {
         let count = |sizes: &[usize]| sizes.iter().product::<usize>();
         self.fragments.iter().find_map(|&Fragmented { size: [rows, columns], warps }| {
             let end = (1..=shape.len()).find(|&end| count(&shape[..end]) == rows)?;
+            let fragments = Distribution::fragments(shape, 0..end, self.target.fragment?, warps);
             match count(&shape[end..]) {
-                1 => Some(Distribution::rows(shape, warps[0])),
-                rest => (rest == columns).then(|| Distribution::fragments(shape, 0..end, warps)),
+                1 => Some(fragments.rows(shape)),
+                rest => (rest == columns).then_some(fragments),
             }
         })
     }

@@ -97,7 +97,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         self.code.come_from(op.loc);
         if tiling.is_exact() {
             let rows = 0..matmul.dims[0].len() + matmul.dims[1].len();
-            let distribution = Distribution::fragments(&shape, rows, tiling.warps);
+            let distribution = Distribution::fragments(&shape, rows, tiling.fragment, tiling.warps);
             let packets = self.instance.all_packets(&mut self.code, &distribution);
             let initial = self.at_points(&packets, &matmul.origin, |this, at| {
                 sum.map_or(zero, |sum| this.without(sum.op, op.results[0], at))
@@ -107,7 +107,8 @@ impl<'a, 'p> Lowering<'a, 'p> {
             return self.values.put(&mut self.code, value, &distribution, &packets, &accumulators);
         }
         self.create(value, None);
-        let (passes, distribution) = (tiling.passes(), Distribution::fragments(&tiling.pass, 0..1, tiling.warps));
+        let (passes, distribution) =
+            (tiling.passes(), Distribution::fragments(&tiling.pass, 0..1, tiling.fragment, tiling.warps));
         self.fold(passes.iter().product(), 1, vec![], &mut |this, pass, _| {
             let pass = this.code.indices.unflatten(pass, &passes);
             matmul.first = [

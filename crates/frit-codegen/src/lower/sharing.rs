@@ -98,9 +98,7 @@ impl Sharer<'_, '_> {
             .inherited(&[shape, sizes].concat())
             .filter(|distribution| is_by_rows && distribution.across == 1)?;
         let rows = |shape: &[usize]| shape.iter().product::<usize>();
-        let warps = [distribution.lanes / 8, 1];
-        (rows(shape) == distribution.units())
-            .then(|| Distribution::fragments(&distribution.shape, 0..shape.len(), warps))
+        (rows(shape) == distribution.units()).then_some(Distribution { dims: 0..shape.len(), ..distribution })
     }
 
     /// The lanes over which totals are distributed while they are combined, if every lane has a part of many of them.

@@ -28,7 +28,6 @@ const CONTIGUOUS: f64 = 0.2;
 const GATHERED: f64 = 3.0;
 
 const STRATEGY: Strategy = Strategy {
-    stages_tiles: false,
     blocks_registers: true,
     hoists_invariants: false,
     combines_stores: false,

@@ -14,7 +14,6 @@ const LINE_ISSUE: f64 = 3.0;
 const RUNS: [usize; 2] = [8, 4];
 
 const STRATEGY: Strategy = Strategy {
-    stages_tiles: true,
     blocks_registers: false,
     hoists_invariants: true,
     combines_stores: true,

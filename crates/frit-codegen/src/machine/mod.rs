@@ -41,8 +41,6 @@ pub fn strategy(target: &Target) -> &'static Strategy {
 
 /// Which ways of writing a kernel pay on a machine.
 pub struct Strategy {
-    /// Matmuls stage tiles of their operands in shared memory.
-    pub stages_tiles: bool,
     /// A matmul without tiles is gone through in blocks of registers, with the lanes along its columns.
     pub blocks_registers: bool,
     /// There are registers to spare for loop invariants.

@@ -7,7 +7,7 @@ use super::estimate::Estimate;
 use super::search::Search;
 use super::tally::{Item, TalliedMatmul, Tally};
 use crate::layout::{Extent, Layout};
-use crate::tiling::{FRAGMENT, MAX_ACCUMULATORS, MAX_SIDE, WARPS};
+use crate::tiling::{MAX_ACCUMULATORS, MAX_SIDE, WARPS};
 
 /// A smaller matmul is over before its tiles are staged.
 const MIN_MULTIPLICATIONS: f64 = (1 << 18) as f64;
@@ -25,10 +25,11 @@ impl Search<'_> {
     /// do so in registers only if each warp has whole rows, so there are no more warps than that needs if the
     /// accumulators fit.
     pub(super) fn group_for_repeatable(&self, tally: &Tally, group: usize) -> usize {
-        let Some(TalliedMatmul { whole, .. }) = tally.matmuls().find(|matmul| matmul.whole.repeatable) else {
+        let repeatable = tally.matmuls().find(|matmul| matmul.whole.repeatable);
+        let Some((TalliedMatmul { whole, .. }, fragment)) = repeatable.zip(self.target.fragment) else {
             return group;
         };
-        let (warp, by_rows) = (self.target.warp as usize, whole.rows / FRAGMENT[0]);
+        let (warp, by_rows) = (self.target.warp as usize, whole.rows / fragment.rows);
         let matmuls = tally.entries.iter().filter(|entry| entry.item == Item::Tiles);
         let accumulators: f64 = matmuls
             .filter_map(|entry| entry.matmul.map(|own| entry.copies * (own.whole.rows * own.whole.columns) as f64))
@@ -48,7 +49,8 @@ impl Search<'_> {
             return None;
         }
         let [batch, rows, columns] = matmul.extents;
-        let (rows, columns) = (tiles(axes, rows), tiles(axes, columns));
+        let least = self.target.fragment?.rows;
+        let (rows, columns) = (tiles(axes, rows, least), tiles(axes, columns, least));
         let layouts =
             rows.iter().flat_map(|rows| columns.iter().map(move |columns| (rows, columns))).map(|(rows, columns)| {
                 // To split an axis that the matmul does not have would be to repeat the matmul.
@@ -76,12 +78,13 @@ impl Search<'_> {
     }
 }
 
-/// Ways to take some rows or columns: for each axis that they run along, its tile. The last axes are taken first.
-fn tiles(axes: &[usize], extent: Extent) -> Vec<Vec<Option<usize>>> {
+/// Ways to take some rows or columns: for each axis that they run along, its tile. The last axes are taken first,
+/// and a multiple of `least` is preferred.
+fn tiles(axes: &[usize], extent: Extent, least: usize) -> Vec<Vec<Option<usize>>> {
     let own: Dims = (0..axes.len()).filter(|axis| extent.axes & 1 << axis != 0).collect();
     let mut found = vec![];
     for (wanted, multiple) in
-        (FRAGMENT[0].ilog2()..=MAX_SIDE.ilog2()).flat_map(|log| [FRAGMENT[0], 1].map(|multiple| (1 << log, multiple)))
+        (least.ilog2()..=MAX_SIDE.ilog2()).flat_map(|log| [least, 1].map(|multiple| (1 << log, multiple)))
     {
         let (mut tile, mut taken) = (vec![None; axes.len()], extent.local);
         for &axis in own.iter().rev() {

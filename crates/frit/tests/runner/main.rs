@@ -3,7 +3,7 @@
 //! - `interpreter` gives the expected outputs, or else the reference for the devices. The program also round-trips as
 //!   text, and keeps its meaning through the optimiser.
 //! - `cpu` and `sim` (or `gpu`, with `FRIT_DEVICE=gpu`) run the program under each of [`PLANS`].
-//! - `warps` runs it on simulated GPUs whose warps have 16 and 64 lanes, under [`WARP_PLANS`].
+//! - `warps` runs it on simulated GPUs whose warps have 16 and 64 lanes and other fragments, under [`WARP_PLANS`].
 //! - `plan` checks the shape of the default plan for `sm_90`, and has `ptxas` assemble the kernels for `FRIT_TARGET`.
 //!
 //! Each file is one more test, `snapshot`, which compares its [`plans`] with those in `tests/plans`.
@@ -22,7 +22,7 @@ use std::{env, fs};
 use frit_compile::{Compiled, DeviceChoice, Settings, compile};
 use frit_cuda::AssemblerSettings;
 use frit_ir::{Literal, Program, interpret, parse, verify};
-use frit_kernel::Target;
+use frit_kernel::{Fragment, Target};
 use frit_opt::legalize;
 use frit_runtime::{Buffer, Pool, no_callbacks};
 use frit_sim::SimDevice;
@@ -47,7 +47,7 @@ const PLANS: [Plan; 11] = [
 ];
 
 /// A group of 128 threads is several warps of either width, and one of 32 is only a part of the wider.
-const WARP_PLANS: [Plan; 3] = [&[], &[("frit__group", "32")], &[("frit__group", "128")]];
+const WARP_PLANS: [Plan; 4] = [&[], &[("frit__group", "32")], &[("frit__group", "128")], &[("frit__phased", "1")]];
 
 type Plan = &'static [(&'static str, &'static str)];
 type Verdict<T = ()> = Result<T, String>;
@@ -132,8 +132,9 @@ impl Devices {
         Ok(Self {
             cpu: open(DeviceChoice::Cpu)?,
             gpu: open(gpu)?,
-            odd_warps: [16, 64].map(|warp| {
-                Pool::new(Arc::new(SimDevice::new(Target { warp, tensor_cores: None, ..Target::nvidia(90) })))
+            odd_warps: [(16, 8), (64, 16)].map(|(warp, side)| {
+                let fragment = Some(Fragment { rows: side, columns: side });
+                Pool::new(Arc::new(SimDevice::new(Target { warp, fragment, tensor_cores: None, ..Target::nvidia(90) })))
             }),
             sm_90: simulate(90),
             target: simulate(settings.target),
