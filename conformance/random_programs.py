@@ -7,8 +7,8 @@
     random_programs.py --first 731 --shrink out   cut one failure down, and dump its stages under out/
 
 Each program runs under the planner's own plan, unfused, with each group size forced, and with its loops in phases.
-Results must be equal. Those with odd seeds are donated their arguments. Tight budgets make these small programs spill, retry and re-plan as
-large ones do, and the last line counts the programs that took each of those fallbacks.
+Results must be equal. Those with odd seeds are donated their arguments. Tight budgets make these small programs spill,
+retry and re-plan as large ones do, and the last line counts the programs that took each of those fallbacks.
 """
 
 from __future__ import annotations
