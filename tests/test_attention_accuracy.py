@@ -1,6 +1,7 @@
 """Flash attention is as accurate as the program that was written, whatever its fills, masks, casts and sizes."""
 
 import time
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -234,6 +235,8 @@ WEIGHTS_FROM_A_SAVED_EXTREME = {
     "negated and added": lambda s, saved: jnp.exp(-saved(s.max(-1, keepdims=True)) + s),
     "with a temperature": lambda s, saved: jnp.exp((s - saved(s.max(-1, keepdims=True))) / 0.3),
     "minimum": lambda s, saved: jnp.exp(saved((-s).min(-1, keepdims=True)) + s),
+    "made finite": lambda s, saved: jnp.exp(s - jnp.nan_to_num(saved(s.max(-1, keepdims=True)))),
+    "logsumexp": lambda s, saved: jnp.exp(s - saved(jax.nn.logsumexp(s, -1, keepdims=True))),
     "equal": lambda s, saved: (s == saved(s.max(-1, keepdims=True))).astype(s.dtype),
     "not less": lambda s, saved: (s >= saved(s.max(-1, keepdims=True))).astype(s.dtype),
 }
@@ -264,6 +267,46 @@ def test_scores_that_are_computed_again_agree_with_their_saved_extreme(name, loo
     # Each row's weights add up to one.
     total = np.asarray(jax.jit(jax.value_and_grad(loss))(v.astype(q.dtype), q, k, real)[1], "f").sum(0)
     assert_close(total, np.full(16, 64.0), 1e-2)
+
+
+def summed(layer, w, x, **options):
+    return lax.scan(lambda total, x: (total + layer(w, x), None), 0.0, x, **options)[0]
+
+
+LOOPS_OF_LAYERS = {
+    "none": lambda layer, w, x: layer(w, x.reshape(-1, 300)),
+    "unrolled": lambda layer, w, x: summed(layer, w, x, unroll=2),
+    "unrolled with a rest": lambda layer, w, x: summed(layer, w, x, unroll=4, reverse=True),
+    "nested": lambda layer, w, x: summed(partial(summed, layer), w, x.reshape(5, 2, 4, 300)),
+    "nested and unrolled": lambda layer, w, x: summed(partial(summed, layer, unroll=2), w, x.reshape(2, 5, 4, 300)),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS_OF_LAYERS)
+def test_the_gradient_of_logsumexp_with_a_saved_maximum_picks_the_largest(loop):
+    layer = jax.checkpoint(
+        lambda w, x: jax.nn.logsumexp(jnp.dot(x, w, precision="highest"), -1).sum(),
+        policy=lambda primitive, *_, **__: primitive.name == "reduce_max",
+    )
+    x, w = normal(10, 4, 300), normal(300, 5) * 1e9
+    rows = x.reshape(-1, 300).astype("d")
+    want = rows.T @ np.eye(5)[(rows @ w).argmax(-1)]
+    got = jax.jit(jax.grad(partial(LOOPS_OF_LAYERS[loop], layer)))(w, x)
+    np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"frit__unfused": True}, {"frit__group": 128}])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(4, 3, 5), (1, 5000, 3), (32, 40, 64), (16, 1100, 8)])
+def test_a_second_loop_finds_the_maximum_of_the_first(rows, terms, columns, dtype, options):
+    def hits(x, w):
+        peak = lax.scan(lambda peak, w: (jnp.maximum(peak, (x @ w).max(-1)), None), jnp.full(rows, -jnp.inf, dtype), w)[
+            0
+        ]
+        return lax.map(lambda w: (x @ w == peak[:, None]).any(-1), w[::-1]).any(0)
+
+    x, w = normal(rows, terms, dtype=dtype), normal(9, terms, columns, dtype=dtype)
+    assert jax.jit(hits, compiler_options=options)(x, w).all()
 
 
 @pytest.mark.devices("sim", "gpu")

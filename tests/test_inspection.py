@@ -72,6 +72,12 @@ def test_a_profile_times_library_calls_and_copies():
     assert not frit.explain(solve, jnp.eye(100), jnp.zeros((64, 4096))).copies
 
 
+def test_a_profile_shows_no_copy_of_what_is_donated():
+    x = jnp.zeros((64, 4096))
+    assert not frit.profile(jax.jit(lambda x: x.at[3].set(1.0), donate_argnums=0), x).copies
+    assert not x.any()
+
+
 def test_a_predicted_time_follows_the_work_and_is_unknown_where_data_decides():
     def predicted(function, size):
         (kernel,) = frit.explain(function, jax.ShapeDtypeStruct((size,), "f")).kernels
@@ -223,3 +229,13 @@ def test_the_doctor_reports_and_runs_a_kernel():
     findings = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
     assert {"driver", "ptxas", "GPU", "cuBLAS", "cuBLASLt", "cuDNN", "cache"} <= set(findings)
     assert jax.__version__ in findings["JAX"] and "right result" in findings["kernel"]
+
+
+@pytest.mark.devices("sim", "gpu")
+def test_atomics_that_queue_for_few_cells_are_predicted_to_be_slow():
+    def seconds(cells):
+        shapes = (jax.ShapeDtypeStruct((size,), "int32") for size in (cells, 1 << 14, 1 << 14))
+        plan = frit.explain(lambda table, at, x: table.at[at].max(x), *shapes)
+        return sum(kernel.predicted_seconds for kernel in plan.kernels)
+
+    assert seconds(1) > 2 * seconds(1 << 14)

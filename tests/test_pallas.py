@@ -119,7 +119,7 @@ def test_masks(length):
 
     x = whole_numbers("float32", length)
     got = on_frit(pl.pallas_call(kernel, x, grid=(pl.cdiv(length, 64),)), x)
-    np.testing.assert_array_equal(got, x + np.append(7, x[:-1]))
+    np.testing.assert_array_equal(got, x + np.append(np.float32(7), x[:-1]))
 
 
 def test_a_program_sees_its_own_stores_in_order():

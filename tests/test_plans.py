@@ -1,13 +1,15 @@
 """The shapes of plans, which catch a lost optimisation without a clock or a GPU."""
 
 import inspect
+import re
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import ROOT, load, python
+from support import ROOT, check, load, python
 
 import frit
 
@@ -133,3 +135,41 @@ def test_code_that_is_shared_between_shapes_gets_each_its_own_sizes():
     for rows, columns in [(17, 12), (100, 12), (17, 20), (333, 7), (17, 12)]:
         x = np.arange(rows * columns, dtype=np.float32).reshape(rows, columns)
         np.testing.assert_array_equal(jnp.subtract(x, x[1]).T, (x - x[1]).T)
+
+
+def saved_solves(stiffness):
+    term = diffrax.ODETerm(lambda t, y, k: jnp.stack([y[1], k * (1 - y[0] ** 2) * y[1] - y[0]]))
+    options = {
+        "saveat": diffrax.SaveAt(ts=jnp.linspace(0, 2, 5)),
+        "stepsize_controller": diffrax.PIDController(rtol=1e-7, atol=1e-7),
+    }
+    return jax.vmap(lambda k: diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 2, 0.1, jnp.ones(2), k, **options).ys)(
+        stiffness
+    )
+
+
+def test_solves_that_save_at_given_times_are_independent_with_wide_indices(x64):
+    check(saved_solves, np.linspace(0.1, 3, 9), rtol=1e-6)
+    plan = frit.explain(saved_solves, jax.ShapeDtypeStruct((8192,), float))
+    # Only the first step, which asks whether any instance has jumped, is taken together.
+    (note,) = plan.notes
+    assert re.match(rf"The loop at {__file__}:\d+ via diffrax/\S+ via equinox/\S+ runs at", note)
+    assert [kernel.scope for kernel in plan.kernels if "while" in kernel.name][-1] == "thread"
+
+
+@pytest.mark.parametrize("index", [3, -2, -9, 8, 2**32 + 1, 2**32 - 2, -(2**32) - 1])
+def test_a_masked_write_back_is_skipped_at_any_wide_index(x64, index):
+    def edit(x, i, mask):
+        old = lax.dynamic_index_in_dim(x, i.astype("int32"), keepdims=False)
+        return x.at[i].set(jnp.where(mask, -1.0, old))
+
+    check(jax.vmap(edit), np.arange(16.0).reshape(2, 8), np.full(2, index), np.array([True, False]))
+
+
+@on_a_gpu
+def test_a_note_names_the_sort_that_keeps_a_loop_on_the_host():
+    def step(_, x):
+        return lax.cond(x[0] > 0, jnp.sort, jnp.sin, x)
+
+    notes = frit.explain(lambda x: lax.fori_loop(0, 1000, step, x), f32(20000)).notes
+    assert notes and all("it holds a kernel of a long sort" in note for note in notes)

@@ -11,6 +11,8 @@ pub const MAX_SLOTS: usize = 64;
 pub const REPLICATED: usize = 4;
 /// Elements that are this far apart are in different cache lines, and any further distance is no worse.
 pub const FAR: usize = 64;
+/// The most that a thread moves at once in a copy between phases.
+pub const COPY_BYTES: usize = 16;
 /// The warps in a block that several groups share, or that is part of a grid: one for each of a processor's schedulers.
 const BLOCK_WARPS: usize = 4;
 /// Such blocks are made smaller until each processor has so many, which evens out their loads.

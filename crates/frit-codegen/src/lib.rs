@@ -5,6 +5,7 @@
 //! [`phases`] links the steps of a loop into one kernel.
 
 mod access;
+mod carry_reads;
 mod donation;
 mod edit;
 mod graph;
@@ -69,6 +70,7 @@ pub fn schedule(
 ) -> Result<Schedule> {
     let mut program = original.clone();
     let tests = masks::reduce_conditions(&mut program);
+    carry_reads::make_storable(&mut program);
     graph::localise_views(&mut program);
     let has_tiles = target.fragment.is_some();
     let splits = split::find(&mut program, has_tiles);

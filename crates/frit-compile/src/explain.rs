@@ -76,9 +76,10 @@ impl Compiled {
             }
             add_lines(schedule, source, &mut kernels[position].source);
         }
+        let place = |loc: Loc| schedule.locations[loc].through_packages();
         let note = |Remark { subject, text, cause }: &Remark| {
-            let cause = cause.map(|loc| format!(" ({})", schedule.locations[loc])).unwrap_or_default();
-            format!("The loop at {} {text}{cause}.", schedule.locations[*subject])
+            let cause = cause.map(|loc| format!(" ({})", place(loc))).unwrap_or_default();
+            format!("The loop at {} {text}{cause}.", place(*subject))
         };
         let mut notes: Vec<String> = schedule.remarks.iter().map(note).collect();
         let mut calls: Vec<_> = schedule.calls.keys().map(|id| CallSummary { id, source: Vec::new() }).collect();
@@ -86,7 +87,7 @@ impl Compiled {
             let Step::Call { call, results, .. } = step else { continue };
             let (Call { library, problem }, loc) = (&schedule.calls[*call], schedule.slots[results[0]].loc);
             add_lines(schedule, &[loc], &mut calls[call.index()].source);
-            let note = format!("The `{}` at {} is a call to {library}.", problem.name(), schedule.locations[loc]);
+            let note = format!("The `{}` at {} is a call to {library}.", problem.name(), place(loc));
             if !notes.contains(&note) {
                 notes.push(note);
             }

@@ -18,7 +18,7 @@ mod verify;
 pub use interpret::{eval_op, interpret};
 pub use iterations::{Counter, counter};
 pub use literal::Literal;
-pub use op::{Change, DotDims, Indexing, OpKind, Place, Precision, Slide, WindowDim};
+pub use op::{Author, Change, DotDims, Indexing, OpKind, Place, Precision, REPEATABLE_TERMS, Slide, WindowDim};
 pub use program::{Op, Program, Region, Value, Values};
 pub use text::{parse, parse_verified};
 pub use verify::verify;

@@ -131,6 +131,7 @@ pub enum OpKind {
         programs: usize,
         /// The arrays whose first contents do not matter.
         fresh: Dims,
+        author: Author,
     },
     /// Operands: array, mask, fill, then one index for each dimension of the array. The mask and the fill have the
     /// result's shape, and so has each index that is not a scalar. An element that is masked off or outside the array
@@ -248,6 +249,11 @@ impl Place {
 }
 
 named_enum! {
+    /// Who has written a `Grid`: the user, or a pass. It serves only to say so in notes.
+    pub enum Author { Pallas = "pallas", Rust = "rust", Attention = "attention", Sort = "sort" }
+}
+
+named_enum! {
     /// What an atomic makes of an element and its data.
     pub enum Change {
         Add = "add",
@@ -298,9 +304,13 @@ pub struct DotDims {
     pub contracting: [Dims; 2],
     pub precision: Precision,
     /// Whether each element must have the same bits as in any other such matmul of the same two vectors, whichever is
-    /// on the left and however the kernel is laid out. It is for the programs of a `Grid`.
+    /// on the left and however the kernel is laid out. That holds up to [`REPEATABLE_TERMS`], in the programs of a `Grid`,
+    /// and elsewhere for `f32` at the highest precision.
     pub repeatable: bool,
 }
+
+/// The most terms that a matmul adds in one chain.
+pub const REPEATABLE_TERMS: usize = 1 << 14;
 
 impl DotDims {
     /// The dimensions of one operand, of rank `rank`, that are neither batched nor contracted.

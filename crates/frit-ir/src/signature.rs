@@ -182,7 +182,7 @@ pub(crate) fn result_types(kind: &OpKind, operands: &[&ArrayType], declared: &[A
             return Ok(if contents(declared) == contents(&results) { declared.into() } else { results });
         }
 
-        OpKind::Grid { programs, fresh } => {
+        OpKind::Grid { programs, fresh, .. } => {
             require!(fresh.iter().all(|&array| array < operands.len()), "a fresh array is not among its operands");
             require!(i32::try_from(*programs).is_ok(), "it may have at most 2^31 - 1 programs");
             return Ok(owned(operands));

@@ -74,6 +74,9 @@ pub struct Demand {
     pub scattered: f64,
     /// The bytes that cross device memory.
     pub traffic: f64,
+    /// The atomics on global memory, and how many of them queue for each cell if they are evenly spread.
+    pub atomics: f64,
+    pub queue: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

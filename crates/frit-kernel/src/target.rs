@@ -45,6 +45,8 @@ pub struct Target {
     pub thread_registers: u32,
     /// The most shared memory that a block may have.
     pub shared_bytes: usize,
+    /// The banks that its words go round, or 0 if lanes never conflict.
+    pub shared_banks: usize,
     /// The largest cache that a processor has to itself, and the one that all of them share.
     pub own_cache_bytes: usize,
     pub common_cache_bytes: usize,
@@ -151,6 +153,9 @@ pub struct Costs {
     /// Bytes that one processor moves in a nanosecond: within shared memory, and into it from the common cache.
     pub shared_bandwidth: f64,
     pub feed_bandwidth: f64,
+    /// Atomics on global memory that are done in a nanosecond: by the whole device, and on one cell.
+    pub atomic_rate: f64,
+    pub cell_atomic_rate: f64,
 }
 
 impl Target {
@@ -178,6 +183,7 @@ impl Target {
             processor_registers: 65536,
             thread_registers: 255,
             shared_bytes: shared_kib << 10,
+            shared_banks: 32,
             own_cache_bytes: own_kib << 10,
             common_cache_bytes: common_mib << 20,
             // Local memory is reserved for every thread that the card can hold, and the driver starts with this much.
@@ -221,6 +227,9 @@ impl Target {
                 bandwidth,
                 shared_bandwidth: 220.0,
                 feed_bandwidth: 90.0,
+                // The common cache does them, as fast as it is fed words, and one in a clock cycle on any one cell.
+                atomic_rate: bandwidth / 4.0,
+                cell_atomic_rate: 1.5,
             },
         }
     }
@@ -247,6 +256,7 @@ impl Target {
             processor_registers: 128 * lanes,
             thread_registers: 128,
             shared_bytes: 1 << 20,
+            shared_banks: 0,
             own_cache_bytes: 256 << 10,
             common_cache_bytes: 64 << 20,
             local_array_bytes: 2048,
@@ -282,6 +292,9 @@ impl Target {
                 // It stages no tiles.
                 shared_bandwidth: f64::INFINITY,
                 feed_bandwidth: f64::INFINITY,
+                // As `calibrate` gives them.
+                atomic_rate: 10.0,
+                cell_atomic_rate: 0.25,
             },
         }
     }

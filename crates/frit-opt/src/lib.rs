@@ -108,6 +108,8 @@ pub const PASSES: &[Pass] = &[
     optional("unroll", unroll::unroll),
     optional("add-in-place", |program, _| loops::add_in_place(program)),
     optional("mask-updates", |program, _| masked::mask_updates(program)),
+    // After the last two, which mend the simplest cases with less code.
+    optional("update-in-place", |program, _| loops::update_in_place(program)),
     // After unrolling, which makes the indices of many scatters constant.
     required("expand-scatters", expand::scatters),
     required("block-scatters", expand::block_scatters),
@@ -115,6 +117,8 @@ pub const PASSES: &[Pass] = &[
     required("expand-gathers", |program, _| expand::gathers(program)),
     // Before steps are batched: a matmul that leaves its loop is better fused with its neighbours there.
     optional("call-matmuls", calls::call_matmuls),
+    // After libraries have taken the large ones, for which they keep one order anyway.
+    optional("repeat-matmuls", |program, _| extremes::make_repeatable(program)),
     optional("batch-steps", |program, _| loops::batch_steps(program)),
     optional("hoist", |program, _| hoist::hoist(program)),
     optional("widen", |program, _| widen::widen(program)),

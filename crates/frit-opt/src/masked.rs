@@ -8,7 +8,7 @@ use frit_types::{ArrayType, Class, DType, UnaryOp};
 use smallvec::smallvec;
 
 use crate::builder::Builder;
-use crate::fold::{Access, Placement, Spread};
+use crate::fold::{Access, Placement, Spread, is_gathered_from};
 use crate::rewrite::{Rewriter, rewrite};
 use crate::survey::{Survey, any_op, overwrites};
 
@@ -96,8 +96,7 @@ fn masked_scatter(b: &mut Builder, op: &Op, mut operands: Values, combiner: Regi
 fn without_write_back(b: &mut Builder, op: &Op, operands: &[Value], combiner: &Region) -> Option<Values> {
     let access = access(b, op, operands)?;
     let choice = b.node(operands[2]).filter(|node| node.kind == OpKind::Select && overwrites(combiner))?;
-    let gather = OpKind::Gather(Box::new(access.indexing.clone()));
-    let is_old = |value| b.node(value).is_some_and(|read| read.kind == gather && read.operands[..] == operands[..2]);
+    let is_old = |value| is_gathered_from(b, value, [operands[0], operands[1]], &access.indexing);
     let (mask, new) = match choice.operands[..] {
         [mask, new, old] if is_old(old) => (mask, new),
         [mask, old, new] if is_old(old) => (b.unary(UnaryOp::Not, mask), new),

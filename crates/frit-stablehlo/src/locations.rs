@@ -62,7 +62,7 @@ impl Locator {
     /// Where to send the user: the innermost line that is not in an installed package, if there is one.
     pub fn describe(&self, loc: Loc) -> String {
         let location = &self.locations[loc];
-        let mut own = location.frames.iter().filter(|frame| !frame.file.contains("-packages/"));
+        let mut own = location.frames.iter().filter(|frame| frame.installed_path().is_none());
         let place = own.next().map_or_else(|| location.to_string(), Frame::to_string);
         own.fold(place, |chain, frame| format!("{chain}\n    called from {frame}, in {}", frame.function))
     }

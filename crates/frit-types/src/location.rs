@@ -1,5 +1,6 @@
 //! Where in the user's source an op came from.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -20,6 +21,13 @@ pub struct Frame {
     pub column: u32,
 }
 
+impl Frame {
+    /// If its file is in an installed package: the path from that package's name on.
+    pub fn installed_path(&self) -> Option<&str> {
+        self.file.rsplit_once("-packages/").map(|(_, path)| path)
+    }
+}
+
 impl fmt::Display for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.line)
@@ -32,6 +40,19 @@ pub struct Location {
     pub name: Arc<str>,
     /// The traceback, innermost call first.
     pub frames: Arc<[Frame]>,
+}
+
+impl Location {
+    /// The user's own innermost line, and then the innermost of each package that it leads through. One call of a library
+    /// makes several loops, and only those lines tell them apart.
+    pub fn through_packages(&self) -> String {
+        let installed = self.frames.iter().map_while(|frame| Some((frame.installed_path()?, frame.line)));
+        let mut lines: Vec<(&str, u32)> = installed.collect();
+        let Some(own) = self.frames.get(lines.len()).filter(|_| !lines.is_empty()) else { return self.to_string() };
+        let mut packages = HashSet::new();
+        lines.retain(|(path, _)| packages.insert(path.split('/').next()));
+        lines.iter().rev().fold(own.to_string(), |text, (path, line)| format!("{text} via {path}:{line}"))
+    }
 }
 
 impl fmt::Display for Location {

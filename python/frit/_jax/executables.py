@@ -64,7 +64,11 @@ def timed_report(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     jitted = _jitted(function)
 
     def copies() -> Any:
-        return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, (args, kwargs))
+        # The result of `x.copy()` shares its buffer until one of the two is written, and that would be timed.
+        def own(x: Any) -> Any:
+            return jax.device_put(x, may_alias=False) if isinstance(x, jax.Array) else x
+
+        return jax.tree.map(own, (args, kwargs))
 
     with _on_frit():
         (first, first_named), (second, second_named) = copies(), copies()

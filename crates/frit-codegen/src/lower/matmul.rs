@@ -22,7 +22,7 @@ use crate::tiling::{self, Tiling};
 
 /// The most terms in a [block](super::blocked) of a tile's accumulators. The totals of earlier blocks need as many
 /// registers again and may spill, so this is no less than the contractions of dense layers.
-const BLOCK_TERMS: usize = 1 << 14;
+const BLOCK_TERMS: usize = frit_ir::REPEATABLE_TERMS;
 
 /// One pass of an instance's part of a matmul.
 pub struct MatmulPass<'p> {

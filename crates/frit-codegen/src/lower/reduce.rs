@@ -182,8 +182,9 @@ impl<'a, 'p> Lowering<'a, 'p> {
         // With its last step apart, a loop needs no test for lanes past the end.
         let tail = usize::from(steps.radices()[1] == count && !steps.units().is_multiple_of(steps.lanes));
         let copies = if whole { count } else { copies(cost) };
+        let chain = if tiling::is_repeatable(op) { frit_ir::REPEATABLE_TERMS } else { MAX_CHAIN };
         let (identity, block) =
-            (initial.repeat(chains * points.len()), MAX_CHAIN * chains.min(copies * steps.run) / steps.run);
+            (initial.repeat(chains * points.len()), chain * chains.min(copies * steps.run) / steps.run);
         let own = Steps { op, identity: identity.clone(), copies, block };
         let state = self.fold_blocked(&own, count - tail, identity, &mut |this, n, _, state| step(this, n, state));
         let state = (count - tail..count).fold(state, |state, n| step(self, Index::of(n), state));

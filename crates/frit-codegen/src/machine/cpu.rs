@@ -29,6 +29,7 @@ const GATHERED: f64 = 3.0;
 
 const STRATEGY: Strategy = Strategy {
     blocks_registers: true,
+    waits_for_loads: false,
     hoists_invariants: false,
     combines_stores: false,
     prefers_threads: false,

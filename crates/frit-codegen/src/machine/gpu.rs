@@ -15,6 +15,7 @@ const RUNS: [usize; 2] = [8, 4];
 
 const STRATEGY: Strategy = Strategy {
     blocks_registers: false,
+    waits_for_loads: true,
     hoists_invariants: true,
     combines_stores: true,
     prefers_threads: true,
@@ -54,6 +55,7 @@ impl Machine for Gpu {
         let Footprint { rows, span } = walk.footprint(Lanes { beside, stride, run }, warp, line);
         Requests {
             count: (walk.elements() / run).max(1) as f64,
+            // An address, and the access itself.
             instructions: 2.0,
             issue: LINE_ISSUE * (rows * span.div_ceil(line)) as f64,
             // Those of an invariant are made once, before the loop.

@@ -3,6 +3,7 @@
 //! The planner's estimates, the lowering, the passes and the judge of lowered code all ask here. A target holds a
 //! device's limits and rates. What differs in kind between a [GPU](gpu) and a [CPU](cpu) is behind [`Machine`].
 
+pub mod banks;
 mod cpu;
 mod gpu;
 pub mod occupancy;
@@ -43,6 +44,8 @@ pub fn strategy(target: &Target) -> &'static Strategy {
 pub struct Strategy {
     /// A matmul without tiles is gone through in blocks of registers, with the lanes along its columns.
     pub blocks_registers: bool,
+    /// A thread runs its instructions in order, so loads are started early and made seldom.
+    pub waits_for_loads: bool,
     /// There are registers to spare for loop invariants.
     pub hoists_invariants: bool,
     /// A warp collects the scattered stores of several iterations.

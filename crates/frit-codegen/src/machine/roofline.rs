@@ -1,5 +1,5 @@
 //! The time of a launch: that of the tightest of three bounds. They are the processors' instruction rate, the latency
-//! of one thread times the waves in which threads get to run, and the memory's bandwidth.
+//! of one thread times the waves in which threads get to run, and what the memory can serve.
 
 use frit_kernel::{Demand, Target};
 
@@ -15,10 +15,16 @@ pub fn launch_time(demand: &Demand, target: &Target) -> f64 {
 /// The same without the launch itself.
 pub fn running_time(demand: &Demand, target: &Target) -> f64 {
     let (Busiest { threads, wake }, costs) = (busiest(demand, target), &target.costs);
+    let memory = [
+        demand.traffic / costs.bandwidth,
+        threads * demand.scattered / costs.lane_rate,
+        demand.atomics / costs.atomic_rate,
+        demand.queue / costs.cell_atomic_rate,
+    ];
     blend([
         wake + threads * demand.issue / costs.lane_rate,
         (threads / demand.resident).max(1.0) * demand.latency,
-        (demand.traffic / costs.bandwidth).max(threads * demand.scattered / costs.lane_rate),
+        memory.into_iter().fold(0.0, f64::max),
     ])
 }
 

@@ -2,6 +2,9 @@
 
 use crate::layout::{AXES, Access, Layout, MAX_SLOTS};
 
+/// A thread of a group is taken to use what it loads so often at most, since its points are seldom neighbours.
+const GROUP_REUSE: usize = 2;
+
 /// One access under one layout.
 #[derive(Clone, Copy)]
 pub struct Walk<'a> {
@@ -45,7 +48,7 @@ impl Walk<'_> {
         match self.layout.group {
             1 if self.kept() <= MAX_SLOTS => self.distinct(),
             1 => self.points(),
-            _ => self.layout.slots(self.distinct()).max(self.points() / 2),
+            _ => self.layout.slots(self.distinct()).max(self.points() / GROUP_REUSE),
         }
     }
 

@@ -7,12 +7,13 @@ use frit_kernel::{Binary, Expr, Kernel, Reg, Space, Stmt, Target, Unary};
 use rustc_hash::FxHashSet;
 
 use super::Draft;
+use crate::machine;
 
 /// The most values that are loaded together.
 const MAX_VALUES: usize = 32;
 
 pub fn hoist_loads(Draft { kernel, has_loop, .. }: &mut Draft, target: &Target) {
-    if !*has_loop && target.costs.load > 0.0 {
+    if !*has_loop && machine::strategy(target).waits_for_loads {
         let mut body = std::mem::take(&mut kernel.body);
         list(kernel, &mut body);
         kernel.body = body;

@@ -10,6 +10,7 @@ use frit_kernel::{Binary, Expr, Kernel, Reg, Stmt, Target, Team, Ty, Var};
 use frit_types::Direction;
 
 use super::Draft;
+use crate::machine;
 use crate::machine::occupancy;
 
 /// Tens of milliseconds on a busy processor.
@@ -19,7 +20,7 @@ const TANK: u64 = 1 << 18;
 
 pub fn place_polls(Draft { kernel, .. }: &mut Draft, target: &Target) {
     let Kernel { regs, vars, body, .. } = kernel;
-    let is_rationed = target.costs.load > 0.0;
+    let is_rationed = machine::strategy(target).waits_for_loads;
     let mut placer = Placer { regs, vars, is_rationed, fuel: None, polls: false };
     let length = placer.list(body);
 

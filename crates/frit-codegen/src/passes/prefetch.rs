@@ -12,7 +12,7 @@ use super::prune::prune;
 use super::unroll::unroll;
 use crate::edit::define;
 use crate::judge::judge_iteration;
-use crate::machine::occupancy;
+use crate::machine::{self, occupancy};
 
 /// The most values that a loop holds for its next iteration, and the fewest iterations that are worth it.
 const MAX_VALUES: usize = 24;
@@ -32,7 +32,7 @@ pub enum Distance {
 pub fn prefetch(draft: &mut Draft, target: &Target, distance: Distance) {
     let (kernel, alone) = (&mut draft.kernel, draft.group == 1);
     let threads = u64::from(kernel.blocks) * u64::from(kernel.block_threads);
-    if target.costs.load == 0.0 || threads > occupancy::device_threads(target) / 2 {
+    if !machine::strategy(target).waits_for_loads || threads > occupancy::device_threads(target) / 2 {
         return;
     }
     let mut body = std::mem::take(&mut kernel.body);

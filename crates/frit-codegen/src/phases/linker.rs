@@ -15,10 +15,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::buffers::{Action, Assigned, Buffer, Half, Place, Test};
 use super::{Linked, Parts};
 use crate::edit::{define, redirect, widened};
+use crate::layout::COPY_BYTES;
 use crate::passes::Draft;
-
-/// The most that a thread copies at once.
-pub const COPY_BYTES: usize = 16;
 
 pub fn written_slots(parts: &Parts, assigned: &Assigned) -> FxHashSet<Slot> {
     let mut written = FxHashSet::default();

@@ -14,7 +14,6 @@ use cranelift_entity::PrimaryMap;
 use frit_kernel::{Kernel, KernelId, Slot, SlotInfo, Step, Target};
 use frit_types::Loc;
 
-pub use self::linker::COPY_BYTES;
 use crate::passes::Draft;
 
 /// A loop as the host would run it.

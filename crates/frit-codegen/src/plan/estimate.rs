@@ -91,6 +91,7 @@ pub fn estimate(tally: &Tally, axes: &[usize], layout: &Layout, target: &Target)
                 estimator.hand_over(entry, extent, bytes, is_passed_on)
             }
             (None, Item::Access(access)) => estimator.access(entry, &access),
+            (None, Item::Atomics { extent, cells }) => estimator.atomics(entry, extent, cells),
         }
     }
     estimator.finish(!tilings.is_empty())
@@ -117,6 +118,8 @@ struct Sums {
     waiting: f64,
     code: f64,
     traffic: f64,
+    atomics: f64,
+    queue: f64,
     /// The registers of all carries, of the widest other value, and of the most accumulators.
     carried: f64,
     widest: f64,
@@ -221,6 +224,12 @@ impl Estimator<'_> {
         sums.code += copies * 2.0 * if requests <= MAX_SLOTS as f64 { requests } else { ROLLED_COPIES };
     }
 
+    fn atomics(&mut self, entry: &Entry, extent: Extent, cells: usize) {
+        let count = entry.runs * self.layout.count(extent) as f64 * self.instances as f64;
+        self.sums.atomics += count;
+        self.sums.queue = self.sums.queue.max(count / cells.max(1) as f64);
+    }
+
     /// The nanoseconds in which so many lanes of a group pass values to each other. Beyond a warp, that is a store to
     /// shared memory, a barrier and a load.
     fn meeting(&self, lanes: usize) -> f64 {
@@ -263,12 +272,14 @@ impl Estimator<'_> {
                 .min(blocks_each.saturating_mul(block_threads) as f64),
             issue: instructions + sums.extra_issue,
             latency: instructions * target.costs.instruction + sums.waiting,
-            scattered: 0.0,
             traffic: sums.traffic,
+            ..Demand::default()
         };
-        let Sums { code, scattered, .. } = sums;
+        let Sums { code, scattered, atomics, queue, .. } = sums;
         let handicap = if tally.has_loop { layout.handicap(axes, tally.has_programs.then_some(code)) } else { 1.0 };
         let time = target.costs.launch + price(code, target) + roofline::running_time(&demand, target) * handicap;
+        // Every plan has the same atomics, though only those on a buffer are counted, so they do not decide between plans.
+        let demand = Demand { atomics, queue, ..demand };
         Estimate { time, demand, scattered, code, work: threads as f64 * instructions, registers: values }
     }
 }

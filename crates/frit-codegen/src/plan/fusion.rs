@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::estimate::Estimate;
 use super::labels::{LabelMap, Labeller, Labels, splittable};
-use super::remarks::Boundary;
+use super::remarks::{Boundary, Part};
 use super::search::Search;
 use super::tally::{OuterRead, Tallier, Tally};
 use crate::access::Update;
@@ -65,6 +65,10 @@ pub struct Trial {
 impl Trial {
     pub fn has_loop(&self) -> bool {
         self.tally.has_loop
+    }
+
+    pub fn part<'a>(&'a self, axes: &'a [usize]) -> Part<'a> {
+        Part { axes, labels: &self.labels, layout: &self.layout }
     }
 
     /// Looks for a better layout than the fusion's present one.

@@ -15,7 +15,7 @@ pub mod remarks;
 mod search;
 mod tally;
 
-use frit_ir::{Literal, Op, OpKind, Region, Value};
+use frit_ir::{Author, Literal, Op, OpKind, Region, Value};
 use frit_kernel::{Fallback, Remark, Target};
 use rustc_hash::FxHashMap;
 
@@ -42,6 +42,7 @@ const HOST_MARGIN: f64 = 1.5;
 /// How much faster a kernel of phases must promise to be: than a kernel with one layout, for the same reason, and than
 /// the host, whose launches overlap in a replayed graph.
 const PHASE_MARGIN: f64 = 1.5;
+/// From so many iterations on, a launch is next to nothing beside a loop.
 const MANY_ITERATIONS: f64 = 100.0;
 /// How many kernels a stage tries beside the first that needs it.
 const NEIGHBOURS: usize = 4;
@@ -211,8 +212,8 @@ impl<'p> Planner<'_, 'p> {
         if is_view(&op.kind) && (!needed || is_uploaded(self.graph, op.results[0])) {
             return;
         }
-        if let OpKind::Grid { .. } = op.kind {
-            return self.add_grid(stage);
+        if let OpKind::Grid { author, .. } = op.kind {
+            return self.add_grid(stage, author);
         }
         let is_requested =
             self.options.unfused && !stage.bodies.is_empty() || self.options.phased && op.kind == OpKind::While;
@@ -242,7 +243,8 @@ impl<'p> Planner<'_, 'p> {
                     return self.add_host(stage, on_host, Obstacle::Slower);
                 }
                 if let Some(phases) = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, time)) {
-                    return self.add_node(stage, on_host, Obstacle::Slower, Some(phases));
+                    let remark = remarks::in_phases(self.graph, alone.part(&fusion.axes), &stage);
+                    return self.add_node(stage, on_host, Some(phases), Some(remark), None);
                 }
             }
         }
@@ -270,11 +272,11 @@ impl<'p> Planner<'_, 'p> {
     }
 
     /// A grid is a kernel of its own, which changes its arrays in place.
-    fn add_grid(&mut self, stage: Stage<'p>) {
+    fn add_grid(&mut self, stage: Stage<'p>, author: Author) {
         let request = self.request(&stage, true, None);
         let mut fusion = Fusion::around(self.graph, &request);
         let trial = fusion.try_adding(self.graph, &self.search, &request);
-        fusion.boundary = Boundary::Refused(Obstacle::Programs);
+        fusion.boundary = Boundary::Refused(Obstacle::Programs(author));
         self.record(&stage, self.nodes.len(), true);
         fusion.add(stage, trial);
         self.nodes.push(Node::Kernel(Box::new(fusion)));
@@ -338,7 +340,7 @@ impl<'p> Planner<'_, 'p> {
             let consumer = stage.op.results.iter().any(|value| fusion.inputs.contains_key(value));
             if fusion.has_programs() {
                 if consumer && best.is_err() {
-                    best = Err(Boundary::Refused(Obstacle::Programs));
+                    best = Err(fusion.boundary);
                 }
                 continue;
             }
@@ -465,19 +467,26 @@ impl<'p> Planner<'_, 'p> {
     fn add_host(&mut self, stage: Stage<'p>, on_host: OnHost<'p>, obstacle: Obstacle) {
         let launched = || self.weigher().of_loop(stage.op, &on_host.regions).map_or(0.0, |total| total.time);
         let phases = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, launched()));
-        self.add_node(stage, on_host, obstacle, phases);
+        let remark = (stage.op.kind == OpKind::While).then(|| remarks::on_host(&stage, obstacle, phases));
+        self.add_node(stage, on_host, phases, remark, obstacle.fallback());
     }
 
-    fn add_node(&mut self, stage: Stage<'p>, on_host: OnHost<'p>, obstacle: Obstacle, phases: Option<Phases>) {
+    fn add_node(
+        &mut self,
+        stage: Stage<'p>,
+        on_host: OnHost<'p>,
+        phases: Option<Phases>,
+        remark: Option<Remark>,
+        fallback: Option<Fallback>,
+    ) {
         let (op, node, OnHost { mut regions, time }) = (stage.op, self.nodes.len(), on_host);
-        let remark = (op.kind == OpKind::While).then(|| remarks::on_host(&stage, obstacle, phases));
         op.operands.iter().for_each(|&value| self.need_buffer(value, node, op.kind == OpKind::While));
         stage.captured.iter().for_each(|&value| self.need_buffer(value, node, false));
         if let Some(phases) = phases {
             self.weigher().lay_out(op, &mut regions, phases);
         }
         self.time += phases.map_or(time, |phases| self.weigher().price(phases).min(time));
-        let host = Host { op, regions, captured: stage.captured, phases, remark, fallback: obstacle.fallback() };
+        let host = Host { op, regions, captured: stage.captured, phases, remark, fallback };
         self.nodes.push(Node::Host(Box::new(host)));
     }
 }

@@ -13,8 +13,8 @@ use super::estimate::price;
 use super::search::Search;
 use super::{MAX_CODE, Node, Plan};
 use crate::graph::Graph;
+use crate::layout::COPY_BYTES;
 use crate::machine::{self, roofline};
-use crate::phases::COPY_BYTES;
 
 /// The block sizes that are tried, in warps: those in which matmuls have tiles that fill a processor's tensor cores.
 const BLOCK_WARPS: [usize; 3] = [4, 8, 16];

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use frit_ir::{Op, OpKind, Value};
+use frit_ir::{Author, Op, OpKind, Value};
 use frit_kernel::{Fallback, Remark, Scope};
 
 use super::Fusion;
+use super::labels::LabelMap;
 use super::phases::Phases;
 use crate::graph::{Graph, is_view};
 use crate::layout::{Layout, MAX_SLOTS};
@@ -21,7 +22,7 @@ pub enum Obstacle {
     Requested,
     Oversized,
     /// A kernel that runs the programs of a `Grid` runs nothing else.
-    Programs,
+    Programs(Author),
     /// Nor does a loop's kernel of phases.
     Phases,
 }
@@ -66,13 +67,22 @@ impl fmt::Display for Boundary {
             Self::Refused(Obstacle::TooMuchCode) => "one kernel would be too much code",
             Self::Refused(Obstacle::TooManyArrays) => "one kernel would take too many arrays",
             Self::Refused(Obstacle::Oversized) => "one kernel overflowed the registers or memory of a processor",
-            Self::Refused(Obstacle::Programs) => {
-                "a Pallas kernel, or one of attention or of a sort, is fused with nothing else"
+            Self::Refused(Obstacle::Programs(author)) => {
+                return write!(f, "{} is fused with nothing else", kernel_of(*author));
             }
             Self::Refused(Obstacle::Phases) => "a loop that runs in phases is fused with nothing else",
             Self::Refused(Obstacle::Requested) => "fusion is turned off",
             Self::Refused(Obstacle::Slower | Obstacle::HostOnly) => "separate kernels are estimated to be faster",
         })
+    }
+}
+
+fn kernel_of(author: Author) -> &'static str {
+    match author {
+        Author::Pallas => "a Pallas kernel",
+        Author::Rust => "a kernel that is written in Rust",
+        Author::Attention => "a kernel of flash attention",
+        Author::Sort => "a kernel of a long sort",
     }
 }
 
@@ -89,12 +99,12 @@ fn remark(stage: &Stage, scope: &str, why: String, culprit: Option<&Op>) -> Rema
 pub fn on_host(stage: &Stage, obstacle: Obstacle, phases: Option<Phases>) -> Remark {
     let stages = inside(stage);
     let (why, culprit) = match obstacle {
-        Obstacle::HostOnly | Obstacle::Programs | Obstacle::Phases => match stages
+        Obstacle::HostOnly | Obstacle::Programs(_) | Obstacle::Phases => match stages
             .iter()
             .find(|inner| inner.host_only && !matches!(inner.op.kind, OpKind::While | OpKind::Case))
         {
-            Some(inner) if let OpKind::Grid { .. } = inner.op.kind => {
-                ("it holds a Pallas kernel, or one of attention or of a sort".into(), Some(inner.op))
+            Some(inner) if let OpKind::Grid { author, .. } = inner.op.kind => {
+                (format!("it holds {}", kernel_of(author)), Some(inner.op))
             }
             Some(inner) if inner.op.kind == OpKind::Barrier => {
                 ("no kernel crosses its optimization barrier (from `jax.checkpoint`, perhaps)".into(), Some(inner.op))
@@ -106,7 +116,8 @@ pub fn on_host(stage: &Stage, obstacle: Obstacle, phases: Option<Phases>) -> Rem
         },
         Obstacle::TooMuchCode => ("its body is too much code for one kernel".into(), None),
         Obstacle::TooManyArrays => ("it uses more arrays than one kernel can take".into(), None),
-        Obstacle::Requested => ("fusion is turned off".into(), None),
+        Obstacle::Requested if phases.is_some() => ("an option asks for that".into(), None),
+        Obstacle::Requested => ("an option keeps it from being fused".into(), None),
         Obstacle::Oversized => ("as one kernel it overflowed the registers or memory of a processor".into(), None),
         Obstacle::Slower => {
             let points = |inner: &&&Stage| inner.space.iter().product::<usize>();
@@ -124,23 +135,36 @@ pub fn on_host(stage: &Stage, obstacle: Obstacle, phases: Option<Phases>) -> Rem
     }
 }
 
+/// For a loop that could have had one layout, which is `alone`.
+pub fn in_phases(graph: &Graph, alone: Part, stage: &Stage) -> Remark {
+    let (why, culprit) = why_wide(graph, alone, stage);
+    remark(stage, "grid", format!("it is one kernel of phases, and {why}"), culprit)
+}
+
+/// What an instance has of a fusion's values.
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub axes: &'a [usize],
+    pub labels: &'a LabelMap,
+    pub layout: &'a Layout,
+}
+
 /// One remark for each outermost loop of a kernel that is wider than thread scope.
 pub fn in_kernel(graph: &Graph, fusion: &Fusion, layout: &Layout, scope: Scope) -> Vec<Remark> {
     let loops = fusion.members.iter().rev().map(|member| &member.stage).filter(|stage| stage.op.kind == OpKind::While);
     let explain = |stage| {
-        let (why, culprit) = why_wide(graph, fusion, layout, stage);
+        let (why, culprit) = why_wide(graph, Part { axes: &fusion.axes, labels: &fusion.labels, layout }, stage);
         remark(stage, scope.name(), why, culprit)
     };
     loops.filter(|_| scope != Scope::Thread).map(explain).collect()
 }
 
-fn why_wide<'p>(graph: &Graph, fusion: &Fusion, layout: &Layout, stage: &Stage<'p>) -> (String, Option<&'p Op>) {
+fn why_wide<'p>(graph: &Graph, Part { axes, labels, layout }: Part, stage: &Stage<'p>) -> (String, Option<&'p Op>) {
     let stages = inside(stage);
     let part = |value: Value| -> Vec<usize> {
-        let labels = fusion.labels.get(&value).copied().unwrap_or_default();
-        let size = |(dim, &size): (usize, &usize)| {
-            labels.axis(dim).map_or(size, |axis| size / fusion.axes[axis] * layout.tile[axis])
-        };
+        let labels = labels.get(&value).copied().unwrap_or_default();
+        let size =
+            |(dim, &size): (usize, &usize)| labels.axis(dim).map_or(size, |axis| size / axes[axis] * layout.tile[axis]);
         graph.shape(value).iter().enumerate().map(size).collect()
     };
     // Scan outputs are left out: they stay in memory at any scope.
@@ -157,7 +181,7 @@ fn why_wide<'p>(graph: &Graph, fusion: &Fusion, layout: &Layout, stage: &Stage<'
             dims.any(|(&size, source)| size == longest && source.is_none_or(|dim| dim >= inner.kept))
         })
     };
-    match stages.iter().find(mixes).filter(|_| longest > 1 && layout.instances(&fusion.axes) == 1) {
+    match stages.iter().find(mixes).filter(|_| longest > 1 && layout.instances(axes) == 1) {
         Some(inner) => {
             let name = inner.op.kind.name();
             (

@@ -44,6 +44,11 @@ pub enum Item {
         is_passed_on: bool,
     },
     Access(Access),
+    /// Atomics on a buffer of so many cells.
+    Atomics {
+        extent: Extent,
+        cells: usize,
+    },
     /// The entry's matmul, where it is done in tiles.
     Tiles,
 }
@@ -152,6 +157,9 @@ impl Tallier<'_> {
                 self.tally.has_locks |=
                     matches!(stage.op.kind, OpKind::Atomic(_, change) if change.combiner().is_none());
                 self.plain(stage, Labels::default(), runs);
+                if matches!(stage.op.kind, OpKind::Atomic(..)) {
+                    self.atomics(stage, Labels::default(), runs);
+                }
                 self.write(
                     stage.op.operands[2],
                     &stage.space,
@@ -169,6 +177,9 @@ impl Tallier<'_> {
                 let Some(first) = stage.op.results.first() else { return };
                 if let Some(space) = space {
                     self.plain(stage, space, runs);
+                    if Update::of(graph, stage.op).is_some_and(|update| update.atomic.is_some()) {
+                        self.atomics(stage, space, runs);
+                    }
                     return self.write(*first, &stage.space, space, stage_strides(stage), runs);
                 }
                 let Some(results) = self.labeller.get(stage.mask.unwrap_or(*first)) else { return };
@@ -228,6 +239,11 @@ impl Tallier<'_> {
 
     fn write(&mut self, value: Value, space: &[usize], labels: Labels, strides: frit_types::Dims, runs: f64) {
         self.add(self.access(value, space, space.len(), labels, &strides, Flow::Out), runs, 1.0);
+    }
+
+    fn atomics(&mut self, stage: &Stage, labels: Labels, runs: f64) {
+        let cells = self.labeller.graph.elements(stage.op.operands[0]);
+        self.add(Item::Atomics { extent: self.extent(labels, &stage.space, |_| true), cells }, runs, 1.0);
     }
 
     fn add(&mut self, item: Item, runs: f64, each: f64) {

@@ -18,7 +18,7 @@ pub use self::order::expanded;
 use self::write::Writer;
 use crate::access;
 use crate::graph::{Graph, Splits, simple_combiner};
-use crate::tiling::Sizes;
+use crate::tiling::{self, Sizes};
 
 /// About how many independent pieces a large device needs, if a thread takes each, and if a block does.
 const THREAD_PIECES: usize = 1 << 17;
@@ -79,7 +79,8 @@ pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
             return stitched.push((op.clone(), rows));
         }
         let sizes = Sizes::of(&graph, op).filter(|sizes| has_tiles && sizes.has_tiles());
-        match sizes.map_or_else(|| choose(&graph, op), |sizes| matmul_cut(&graph, op, sizes)) {
+        let cut = sizes.map_or_else(|| choose(&graph, op), |sizes| matmul_cut(&graph, op, sizes));
+        match cut.filter(|_| !tiling::is_repeatable(op)) {
             Some(cut) => cuts.push((op.clone(), cut)),
             None if sizes.is_some_and(Sizes::is_large) => awkward.push(op.clone()),
             None => {}

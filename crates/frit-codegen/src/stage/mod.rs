@@ -294,10 +294,10 @@ impl<'p> Finder<'p> {
 
     /// Whether inlining would delay a small read of an array until it is updated, which then could not be in place.
     fn would_outlive_operand(&self, op: &Op, demand: &Demand) -> bool {
-        if !matches!(op.kind, OpKind::DynamicSlice | OpKind::Gather(_)) || !self.stored.contains(&op.operands[0]) {
-            return false;
-        }
-        let takes_over = |stage: &Stage| stage.transfers.iter().any(|transfer| transfer.value == op.operands[0]);
+        let is_read = matches!(op.kind, OpKind::DynamicSlice | OpKind::Gather(_));
+        let read = op.operands.first().filter(|_| is_read).map(|&operand| self.graph.behind_views(operand));
+        let Some(array) = read.filter(|array| self.stored.contains(array)) else { return false };
+        let takes_over = |stage: &Stage| stage.transfers.iter().any(|transfer| transfer.value == array);
         self.stages[demand.stage..].iter().any(takes_over)
     }
 

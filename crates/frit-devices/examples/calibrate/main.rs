@@ -114,10 +114,15 @@ impl<'a> Bench<'a> {
         let shared = |stride| self.step(1 << 12, |steps| kernels::shared_reads(full, stride, steps));
         let step = shared(1)?;
         show("shared_bandwidth, bytes/ns", threads * each / step, costs.shared_bandwidth);
-        show("the same with all lanes in one bank", threads * each / shared(kernels::ONE_BANK)?, None);
+        let in_one_bank = costs.shared_bandwidth * each / (4 * self.target.shared_banks) as f64;
+        show("the same with all lanes in one bank", threads * each / shared(kernels::ONE_BANK)?, in_one_bank);
 
-        for (name, bytes) in [("atomics on distinct cells, adds/ns", cached), ("atomics on one cell, adds/ns", 4)] {
-            show(name, threads * processors / self.step(1 << 8, |steps| kernels::atomics(full, bytes, steps))?, None);
+        let atomics = [
+            ("atomic_rate, adds/ns", cached, costs.atomic_rate),
+            ("cell_atomic_rate, adds/ns", 4, costs.cell_atomic_rate),
+        ];
+        for (name, bytes, model) in atomics {
+            show(name, threads * processors / self.step(1 << 8, |steps| kernels::atomics(full, bytes, steps))?, model);
         }
         Ok(())
     }

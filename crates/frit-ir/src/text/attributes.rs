@@ -13,7 +13,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::listed;
 use crate::signature::Checked;
-use crate::{Change, DotDims, Indexing, OpKind, Place, Precision, Slide, WindowDim};
+use crate::{Author, Change, DotDims, Indexing, OpKind, Place, Precision, Slide, WindowDim};
 
 /// Collects `name=value` for each attribute that says something.
 struct Writer(Vec<String>);
@@ -52,7 +52,12 @@ pub(super) fn print(kind: &OpKind) -> Vec<String> {
             .flag("repeatable", dot.repeatable),
         OpKind::Routine { routine, complex } => out.routine(*routine).flag("complex", *complex),
         OpKind::Call(call) => out.call(call),
-        OpKind::Grid { programs, fresh } => out.one("programs", programs).list("fresh", fresh),
+        OpKind::Grid { programs, fresh, author } => {
+            let named = Some(author).filter(|&&author| author != Author::Pallas);
+            named
+                .into_iter()
+                .fold(out.one("programs", programs).list("fresh", fresh), |out, author| out.one("author", author))
+        }
         OpKind::Load(place) | OpKind::Store(place) => out.place(place),
         OpKind::Atomic(place, change) => out.one("change", change).place(place),
         OpKind::Callback { id, effects } => out.one("id", id).flag("effects", *effects),
@@ -157,7 +162,7 @@ pub(super) fn parse(name: &str, attributes: Vec<(&str, Vec<&str>)>, rank: usize)
         "call" => OpKind::Call(Box::new(r.call()?)),
         "while" => OpKind::While,
         "case" => OpKind::Case,
-        "grid" => OpKind::Grid { programs: r.one("programs")?, fresh: r.list("fresh")? },
+        "grid" => OpKind::Grid { programs: r.one("programs")?, fresh: r.list("fresh")?, author: r.author()? },
         "load" => OpKind::Load(r.place()?),
         "store" => OpKind::Store(r.place()?),
         "atomic" => OpKind::Atomic(r.place()?, r.named("change", Change::from_name)?),
@@ -186,6 +191,11 @@ impl Reader<'_> {
 
     fn one<T: FromStr + Copy>(&mut self, name: &str) -> Checked<T> {
         Ok(self.sized(name, 1, None)?[0])
+    }
+
+    fn author(&mut self) -> Checked<Author> {
+        let Some(name) = self.list::<String>("author")?.pop() else { return Ok(Author::Pallas) };
+        Author::from_name(&name).ok_or_else(|| format!("`{name}` is not a value of `author`"))
     }
 
     fn flag(&mut self, name: &str) -> Checked<bool> {

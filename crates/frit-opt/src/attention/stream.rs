@@ -3,7 +3,7 @@
 //! Arithmetic on 16 bits is carried in `f32`, and a total has the axes of the batch, the kept side and any feature, in
 //! that order.
 
-use frit_ir::{OpKind, Value, Values};
+use frit_ir::{Author, OpKind, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, UnaryOp};
 use rustc_hash::FxHashMap;
 
@@ -195,7 +195,8 @@ impl Writer<'_, '_> {
                 .collect()
         });
         let programs = sizes(&family.batch).iter().product::<usize>() * kept.size.div_ceil(tile[0]);
-        let results = b.emit(OpKind::Grid { programs, fresh: (0..types.len()).collect() }, &fresh, vec![body], &types);
+        let kind = OpKind::Grid { programs, fresh: (0..types.len()).collect(), author: Author::Attention };
+        let results = b.emit(kind, &fresh, vec![body], &types);
         b.loc = outer_loc;
         let totals = results.into_iter().zip(outputs).map(|(value, (axes, _))| Plain { value, axes });
         let counts = pass.guards.iter().map(|guard| Output::Count(pass.sinks[0], guard.clone()));

@@ -1,6 +1,7 @@
 //! Proves that two values are copies: computed in the same way from the same values.
 //!
-//! A value stays the same through a barrier, and through a scan output from which a later loop reads it back.
+//! A value stays the same through a barrier, and through a scan output from which a later loop reads it back. Such
+//! loops may be nested or unrolled.
 
 use frit_ir::{Op, OpKind, Value};
 use frit_types::BinaryOp;
@@ -11,16 +12,15 @@ use crate::survey::Survey;
 pub(super) struct Copies<'p> {
     survey: &'p Survey<'p>,
     has_crossed: bool,
-    /// Values inside a loop are those of one iteration, so only one is ever followed.
-    iteration: Option<Iteration>,
+    /// By the first result of each loop. Values inside it are those of one iteration, so only one is ever followed.
+    iterations: FxHashMap<Value, Iteration>,
     known: FxHashMap<(Value, Value), bool>,
 }
 
 /// The iteration of an earlier loop that wrote the row which is now read.
 #[derive(Clone, Copy, PartialEq)]
 struct Iteration {
-    /// The loop's first result, and its number of iterations.
-    of_loop: Value,
+    /// The loop's number of iterations.
     count: usize,
     /// The row's number, where it is read and where it is written.
     rows: [Value; 2],
@@ -28,7 +28,7 @@ struct Iteration {
 
 impl<'p> Copies<'p> {
     pub fn new(survey: &'p Survey<'p>) -> Self {
-        Self { survey, has_crossed: false, iteration: None, known: FxHashMap::default() }
+        Self { survey, has_crossed: false, iterations: FxHashMap::default(), known: FxHashMap::default() }
     }
 
     /// Whether a [source](Self::source) has been behind a barrier or in another loop.
@@ -43,6 +43,7 @@ impl<'p> Copies<'p> {
             OpKind::Reshape => return self.source(op.operands[0]),
             OpKind::Barrier => position(op, value).map(|k| op.operands[k]),
             OpKind::DynamicSlice => self.written(op),
+            OpKind::Slice { .. } => self.piece(op),
             _ => None,
         };
         self.has_crossed |= earlier.is_some();
@@ -68,7 +69,7 @@ impl<'p> Copies<'p> {
     }
 
     fn have_same_operands(&mut self, x: &Op, y: &Op) -> bool {
-        let is_same_row = |&Iteration { count, rows, .. }: &Iteration| {
+        let is_same_row = |&Iteration { count, rows }: &Iteration| {
             let reads_row = |op: &Op, row| {
                 op.operands.get(1) == Some(&row)
                     && self.survey.types[op.operands[0]].shape[0] == count
@@ -76,7 +77,7 @@ impl<'p> Copies<'p> {
             };
             x.kind == OpKind::DynamicSlice && reads_row(x, rows[0]) && reads_row(y, rows[1])
         };
-        let skipped = self.iteration.filter(is_same_row).map(|_| 1);
+        let skipped = self.iterations.values().any(is_same_row).then_some(1);
         let mut pairs = x.operands.iter().zip(&y.operands).enumerate();
         if x.operands.len() == y.operands.len() && pairs.all(|(k, (&a, &b))| Some(k) == skipped || self.are_same(a, b))
         {
@@ -98,8 +99,8 @@ impl<'p> Copies<'p> {
 
     /// What a loop wrote to the row that an op reads, if it fills each row of that array in one iteration.
     fn written(&mut self, read: &Op) -> Option<Value> {
-        let (survey, array) = (self.survey, read.operands[0]);
-        let scan = survey.definition(array)?;
+        let (survey, array) = (self.survey, self.source(read.operands[0]));
+        let scan = survey.definition(array).filter(|_| survey.types[array] == survey.types[read.operands[0]])?;
         let (counter, k) = (survey.counter(scan)?, position(scan, array)?);
         let (body, shape) = (&scan.regions[1], &survey.types[array].shape);
         let write = survey.definition(body.results[k]).filter(|op| op.kind == OpKind::DynamicUpdateSlice)?;
@@ -113,8 +114,32 @@ impl<'p> Copies<'p> {
         if !fills || whole != body.params[k] || !is_row(row) || !is_row(read.results[0]) {
             return None;
         }
-        let iteration = Iteration { of_loop: scan.results[0], count, rows: [read.operands[1], number] };
-        (*self.iteration.get_or_insert(iteration) == iteration).then_some(row)
+        let iteration = Iteration { count, rows: [read.operands[1], number] };
+        (*self.iterations.entry(scan.results[0]).or_insert(iteration) == iteration).then_some(row)
+    }
+
+    /// The piece of a concatenation that a slice takes, as one copy of an unrolled body does of a row.
+    fn piece(&mut self, slice: &Op) -> Option<Value> {
+        let (survey, OpKind::Slice { starts, strides }) = (self.survey, &slice.kind) else { return None };
+        let [whole, part] = [slice.operands[0], slice.results[0]].map(|value| &survey.types[value]);
+        let joined = survey.definition(self.source(slice.operands[0]))?;
+        let OpKind::Concatenate { dim } = joined.kind else { return None };
+        // Both keep to runs of consecutive elements.
+        let cut = (0..whole.rank()).rfind(|&dim| part.shape[dim] < whole.shape[dim])?;
+        let is_run = strides[cut] == 1 && part.shape[..cut].iter().all(|&size| size == 1);
+        if !is_run || survey.types[joined.results[0]].shape[..dim].iter().any(|&size| size > 1) {
+            return None;
+        }
+        let mut offset: usize =
+            starts.iter().zip(frit_types::strides(&whole.shape)).map(|(start, step)| start * step).sum();
+        for &piece in &joined.operands {
+            let elements = survey.types[piece].elements();
+            if offset == 0 {
+                return (elements == part.elements()).then_some(piece);
+            }
+            offset = offset.checked_sub(elements)?;
+        }
+        None
     }
 
     /// The constant `c`, if `value` is `c - step`.

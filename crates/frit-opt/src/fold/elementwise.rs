@@ -219,12 +219,12 @@ fn test_of_indices(b: &mut Builder, direction: Direction, operands: [Value; 2]) 
 }
 
 /// What an integer was converted from, if the conversion kept its value.
-fn lossless_source(b: &Builder, x: Value) -> Option<Value> {
+pub(super) fn lossless_source(b: &Builder, x: Value) -> Option<Value> {
     let source = operand_of(b, x, &OpKind::Convert)?;
     let fits = Range::of_type(b.dtype(x)).contains(b.range(source));
     (b.dtype(x).is_integer() && !b.dtype(source).is_float() && fits).then_some(source)
 }
 
-fn operand_of(b: &Builder, value: Value, kind: &OpKind) -> Option<Value> {
+pub(super) fn operand_of(b: &Builder, value: Value, kind: &OpKind) -> Option<Value> {
     b.node(value).filter(|node| node.kind == *kind).map(|node| node.operands[0])
 }

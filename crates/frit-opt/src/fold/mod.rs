@@ -13,6 +13,7 @@ mod ranges;
 mod reductions;
 mod slices;
 mod spread;
+mod write_back;
 
 use frit_ir::{OpKind, Region, Value, Values};
 use frit_types::ArrayType;
@@ -21,6 +22,7 @@ pub(crate) use constants::{decode, encode, splat_bits};
 pub(crate) use indexing::Access;
 pub(crate) use ranges::Range;
 pub(crate) use spread::{Placement, Spread};
+pub(crate) use write_back::{is_gathered_from, is_sliced_from};
 
 use crate::builder::{Builder, Node};
 

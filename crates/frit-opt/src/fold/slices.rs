@@ -4,8 +4,8 @@ use frit_ir::{OpKind, Value, Values};
 use frit_types::Dims;
 use smallvec::smallvec;
 
-use super::Spread;
 use super::constants::splat_bits;
+use super::{Spread, is_sliced_from};
 use crate::builder::{Builder, Node};
 
 /// The most pieces that a rule gives a concatenation. Without a limit, an array that grows piece by piece would take
@@ -184,10 +184,7 @@ pub(super) fn dynamic_update_slice(b: &mut Builder, node: &mut Node) -> Option<V
         return Some(x);
     }
     let starts = clamp_starts(b, &mut node.operands[2..], shape, &window);
-    let is_read_back = |read: &Node| {
-        read.kind == OpKind::DynamicSlice && read.operands[0] == x && read.operands[1..] == node.operands[2..]
-    };
-    if b.node(update).is_some_and(|read| is_read_back(&read)) {
+    if is_sliced_from(b, update, x, &node.operands[2..]) {
         return Some(x);
     }
     let starts = starts.filter(|_| shape.iter().zip(&window).all(|(size, part)| size == part || *size <= SHORT))?;

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::axes::{follow_all, long_dims};
 use crate::builder::Builder;
-use crate::fold::{Placement, splat_bits};
+use crate::fold::{Placement, is_gathered_from, is_sliced_from, splat_bits};
 use crate::survey::{Types, is_rearrangement, overwrites};
 
 /// How far a question is followed, which bounds the scan output.
@@ -106,20 +106,13 @@ impl<'b> Assumption<'b> {
 
     /// Whether an update is out of bounds, or writes back what it has read.
     fn changes_nothing(&mut self, op: &Op, axes: &Placement) -> bool {
-        let (data, read, starts) = match &op.kind {
-            OpKind::Scatter { indexing, .. } => {
-                let dtype = self.types[op.operands[1]].dtype;
-                if self.operand(op, 1, axes).bits.is_some_and(|bits| dtype.integer(bits) < 0) {
-                    return true;
-                }
-                (2, OpKind::Gather(indexing.clone()), &op.operands[1..2])
-            }
-            _ => (1, OpKind::DynamicSlice, &op.operands[2..]),
+        let OpKind::Scatter { indexing, .. } = &op.kind else {
+            return is_sliced_from(self.b, self.operand(op, 1, axes).value, op.operands[0], &op.operands[2..]);
         };
-        let written = self.operand(op, data, axes).value;
-        let is_read =
-            |node: &Op| node.kind == read && node.operands[0] == op.operands[0] && node.operands[1..] == *starts;
-        op.regions.iter().all(overwrites) && self.definitions.get(&written).is_some_and(|node| is_read(node))
+        let (array, indices) = (op.operands[0], op.operands[1]);
+        self.operand(op, 1, axes).bits.is_some_and(|bits| self.types[indices].dtype.integer(bits) < 0)
+            || overwrites(&op.regions[0])
+                && is_gathered_from(self.b, self.operand(op, 2, axes).value, [array, indices], indexing)
     }
 }
 

@@ -5,6 +5,7 @@ mod control;
 mod expansions;
 mod folds;
 mod generated;
+mod in_place;
 mod loops;
 mod routines;
 

@@ -4,7 +4,7 @@
 //! arrays. An access has `along:step` for each dimension of its array, with `:overhang` where that applies, and an
 //! atomic starts with its change.
 
-use frit_ir::{Change, OpKind, Place, Value, Values};
+use frit_ir::{Author, Change, OpKind, Place, Value, Values};
 use frit_types::Result;
 use rustc_hash::FxHashMap;
 
@@ -50,6 +50,7 @@ fn parse<'a>(target: &[u8], mut words: impl Iterator<Item = &'a str>) -> Option<
         b"frit.grid" => OpKind::Grid {
             programs: words.next()?.parse().ok()?,
             fresh: words.map(|word| word.parse().ok()).collect::<Option<_>>()?,
+            author: Author::Pallas,
         },
         b"frit.load" => OpKind::Load(place(words)?),
         b"frit.store" => OpKind::Store(place(words)?),

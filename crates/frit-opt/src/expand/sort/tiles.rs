@@ -1,6 +1,6 @@
 //! Long rows, cut into tiles that are each a program of a `Grid`.
 
-use frit_ir::{OpKind, Place, Value, Values};
+use frit_ir::{Author, OpKind, Place, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType};
 use smallvec::smallvec;
 
@@ -61,7 +61,11 @@ impl Tiles {
             store(b, Tile { row, number, first, count }, &params[1..])
         });
         let blank: Values = types.iter().map(|ty| b.splat(ty.clone(), 0)).collect();
-        let kind = OpKind::Grid { programs: self.rows * self.per_row(), fresh: (0..types.len()).collect() };
+        let kind = OpKind::Grid {
+            programs: self.rows * self.per_row(),
+            fresh: (0..types.len()).collect(),
+            author: Author::Sort,
+        };
         b.emit(kind, &blank, vec![program], types)
     }
 

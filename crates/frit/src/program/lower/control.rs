@@ -166,7 +166,12 @@ impl Lowering {
             }
             this.get(&changed)
         });
-        let results = self.emit(OpKind::Grid { programs, fresh: Dims::new() }, &operands, vec![region], &types);
+        let results = self.emit(
+            OpKind::Grid { programs, fresh: Dims::new(), author: frit_ir::Author::Rust },
+            &operands,
+            vec![region],
+            &types,
+        );
         self.set(&changed, &results);
         self.get(&references)
     }

@@ -1,11 +1,13 @@
 //! Reads from a kernel's code what it demands of the machine.
 
+mod conflicts;
+
 use cranelift_entity::SecondaryMap;
-use frit_kernel::{Binary, Demand, Expr, Kernel, Reg, Space, Stmt, Target, Team, Ty, Unary, walk};
-use rustc_hash::FxHashSet;
+use frit_kernel::{Address, Binary, Demand, Expr, Kernel, Reg, Space, Stmt, Target, Team, Ty, Unary, walk};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::assumed_iterations;
-use crate::machine::{self, Instruction, occupancy, registers, roofline};
+use crate::machine::{self, Instruction, banks, occupancy, registers, roofline};
 use crate::plan::estimate::Estimate;
 
 /// The issue slots of a block's barrier, of a shuffle, of a division or a root, and of a special function.
@@ -23,7 +25,8 @@ const WGMMA_LATENCY: f64 = 60.0;
 /// The share of the shorter of a stretch's chain and its issuing that the longer does not hide.
 const UNHIDDEN: f64 = 0.3;
 
-/// What the code does not show, its traffic and how well its accesses coalesce, is taken from the estimate.
+/// What the code does not show, its traffic, its atomics and how well its accesses coalesce, is taken from the
+/// estimate.
 pub fn judge(kernel: &Kernel, estimate: &Estimate, target: &Target) -> Demand {
     let mut judge = Judge::new(kernel, &kernel.body, target);
     let demand = demand(kernel, judge.list(&kernel.body));
@@ -32,7 +35,8 @@ pub fn judge(kernel: &Kernel, estimate: &Estimate, target: &Target) -> Demand {
     // A wave takes as long if it is not full.
     let threads = roofline::busiest(&demand, target).threads;
     let resident = threads / (threads / room).ceil();
-    Demand { resident, scattered: estimate.scattered, traffic: estimate.demand.traffic, ..demand }
+    let Demand { traffic, atomics, queue, .. } = estimate.demand;
+    Demand { resident, scattered: estimate.scattered, traffic, atomics, queue, ..demand }
 }
 
 /// The nanoseconds that one iteration of a loop takes, and the registers that a thread could use besides those it needs
@@ -70,6 +74,7 @@ struct Judge<'a> {
     kernel: &'a Kernel,
     target: &'a Target,
     constants: SecondaryMap<Reg, bool>,
+    replays: FxHashMap<Address, usize>,
     /// The stretch of straight code that defines each register, and how long after its start the value is there.
     ready: SecondaryMap<Reg, (u32, f64)>,
     stretch: u32,
@@ -93,6 +98,7 @@ impl<'a> Judge<'a> {
             kernel,
             target,
             constants,
+            replays: conflicts::find(kernel, code, target),
             ready: SecondaryMap::new(),
             cooperative: kernel.is_cooperative(),
             stretch: 0,
@@ -162,10 +168,12 @@ impl<'a> Judge<'a> {
     fn instruction(&self, stmt: &Stmt) -> (f64, f64) {
         let costs = self.target.costs;
         let plain = machine::plain_latency(self.target);
-        let access = |cells: usize, load: Option<Space>| {
+        let access = |address: &Address, cells: usize, load: Option<Space>| {
             let Instruction { issue, latency } =
                 machine::of(self.target).access(cells, load, self.cooperative, self.target);
-            (issue, latency)
+            let replay = banks::replay(self.target);
+            let replays = self.replays.get(address).map_or(0.0, |&replays| replays as f64);
+            (issue + replays * replay.issue, latency + replays * replay.latency)
         };
         match stmt {
             Stmt::Let(_, Expr::Const(_) | Expr::Get(_)) | Stmt::Set(..) | Stmt::Check { .. } => (0.0, 0.0),
@@ -193,8 +201,8 @@ impl<'a> Judge<'a> {
                 }
             }
             Stmt::Shuffle { .. } => (SHUFFLE_ISSUE, costs.shuffle),
-            Stmt::Load(regs, address) => access(regs.len(), Some(self.kernel.mems[address.mem].space)),
-            Stmt::Store(_, regs) => access(regs.len(), None),
+            Stmt::Load(regs, address) => access(address, regs.len(), Some(self.kernel.mems[address.mem].space)),
+            Stmt::Store(address, regs) => access(address, regs.len(), None),
             _ => (1.0, plain),
         }
     }
