@@ -80,6 +80,17 @@ def test_an_iteration_costs_what_it_touches(step, how):
     assert seconds(1000) < 10 * seconds(10) + 0.01
 
 
+def test_mapped_gradients_with_the_same_places():
+    def loss(table, places):
+        return lax.scan(lambda total, i: (total + table[i].sum() + table[1].sum(), None), 0.0, places)[0] * table[0, 0]
+
+    def added(table, places):
+        return lax.scan(lambda t, i: (t + jnp.zeros_like(t).at[i].set(2, mode="clip"), None), table, places)[0]
+
+    for function in jax.grad(loss), added:
+        check(jax.vmap(function, (0, None)), whole_numbers("f", 3, 2000, 4), PLACES[0])
+
+
 @pytest.mark.parametrize("iterations", [0, 1, 5])
 def test_an_update_of_zeros_still_turns_negative_zeros_positive(iterations):
     def step(i, carry):

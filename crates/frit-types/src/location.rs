@@ -48,10 +48,14 @@ impl Location {
     pub fn through_packages(&self) -> String {
         let installed = self.frames.iter().map_while(|frame| Some((frame.installed_path()?, frame.line)));
         let mut lines: Vec<(&str, u32)> = installed.collect();
-        let Some(own) = self.frames.get(lines.len()).filter(|_| !lines.is_empty()) else { return self.to_string() };
-        let mut packages = HashSet::new();
+        if lines.is_empty() {
+            return self.to_string();
+        }
+        // JAX keeps few frames, so the user's may be missing.
+        let (own, mut packages) = (self.frames.get(lines.len()).map(Frame::to_string), HashSet::new());
         lines.retain(|(path, _)| packages.insert(path.split('/').next()));
-        lines.iter().rev().fold(own.to_string(), |text, (path, line)| format!("{text} via {path}:{line}"))
+        let lines = lines.iter().rev().map(|(path, line)| format!("{path}:{line}"));
+        own.into_iter().chain(lines).collect::<Vec<_>>().join(" via ")
     }
 }
 

@@ -10,6 +10,7 @@
 //! To add an update of zeros also turns each -0 outside its window into +0. That is done lazily: the loop counts such
 //! additions, and *stamps* what it writes with the count. An element with an older stamp gets its +0 when it is read.
 
+mod broadcasts;
 mod versions;
 mod window;
 
@@ -28,13 +29,14 @@ use crate::rewrite::{Rewriter, rewrite, simplify};
 use crate::survey::Survey;
 
 pub(crate) fn update_in_place(program: Program) -> Program {
-    let survey = Survey::of(&program);
+    forward(broadcasts::sink(&program).as_ref().unwrap_or(&program)).unwrap_or(program)
+}
+
+fn forward(program: &Program) -> Option<Program> {
+    let survey = Survey::of(program);
     let versions = Versions::of(&survey, &program.body);
-    if versions.loops.is_empty() {
-        return program;
-    }
     let forwarder = Forwarder { survey: &survey, versions: &versions, made: RefCell::default() };
-    simplify(rewrite(&program, &|rewriter, op| forwarder.op(rewriter, op)))
+    (!versions.loops.is_empty()).then(|| simplify(rewrite(program, &|rewriter, op| forwarder.op(rewriter, op))))
 }
 
 /// The new values that an old version is made with.
