@@ -26,9 +26,12 @@ use self::window::{Update, Window, is_read};
 use super::build_loop;
 use crate::builder::Builder;
 use crate::rewrite::{Rewriter, rewrite, simplify};
-use crate::survey::Survey;
+use crate::survey::{Survey, any_op};
 
 pub(crate) fn update_in_place(program: Program) -> Program {
+    if !any_op(&program.body, |op| op.kind == OpKind::While) {
+        return program;
+    }
     forward(broadcasts::sink(&program).as_ref().unwrap_or(&program)).unwrap_or(program)
 }
 
