@@ -227,7 +227,7 @@ impl Target {
                 bandwidth,
                 shared_bandwidth: 220.0,
                 feed_bandwidth: 90.0,
-                // The common cache does them, as fast as it is fed words, and one in a clock cycle on any one cell.
+                // Assumed, not measured: a word at the memory's bandwidth, and one in a clock cycle on any one cell.
                 atomic_rate: bandwidth / 4.0,
                 cell_atomic_rate: 1.5,
             },
@@ -292,7 +292,7 @@ impl Target {
                 // It stages no tiles.
                 shared_bandwidth: f64::INFINITY,
                 feed_bandwidth: f64::INFINITY,
-                // As `calibrate` gives them.
+                // `calibrate` gives 10.5 and 0.24 on two cores.
                 atomic_rate: 10.0,
                 cell_atomic_rate: 0.25,
             },

@@ -40,7 +40,7 @@ const MAX_LOOP_CODE: f64 = 40000.0;
 /// That is no concern round a loop of many iterations, which is a kernel either way.
 const HOST_MARGIN: f64 = 1.5;
 /// How much faster a kernel of phases must promise to be: than a kernel with one layout, for the same reason, and than
-/// the host, whose launches overlap in a replayed graph.
+/// the host, whose launches overlap in a replayed graph. It follows [`HOST_MARGIN`], and is not measured.
 const PHASE_MARGIN: f64 = 1.5;
 /// From so many iterations on, a launch is next to nothing beside a loop.
 const MANY_ITERATIONS: f64 = 100.0;

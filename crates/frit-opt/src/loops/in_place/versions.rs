@@ -11,11 +11,11 @@ use crate::fold::Access;
 use crate::loops::guards::work;
 use crate::survey::{Survey, any_op, overwrites, simple_combiner};
 
-/// The ops that it takes to pass an element through one step: two comparisons, their conjunction and a select.
+/// The ops that pass an element through one step, as counted in the code: two comparisons, an `and` and a select.
 const OPS_PER_STEP: usize = 4;
-/// Each window is passed through each step. Beyond so many pairs, the code alone would exceed that of most kernels.
+/// Each window is passed through each step. This bounds the code to about 2,000 ops, and is not from a timing.
 const MAX_PAIRS: usize = 512;
-/// The most choices whose outcomes are tried together, which bounds the time.
+/// The most choices whose outcomes are tried together. This bounds the compile time, and is not from a timing.
 const MAX_CHOICES: usize = 6;
 
 /// How an array is made of others of its shape, which are versions or splats.
