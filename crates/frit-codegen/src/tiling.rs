@@ -70,7 +70,7 @@ impl Sizes {
         let total = graph.repeats(op.results[0]) * terms as f64 * result.elements() as f64;
         let mma_type = match dtype {
             _ if !dtype.is_float() || !result.dtype.is_float() => return None,
-            DType::F64 => Some(MmaType::F64),
+            DType::F64 => (!dot.repeatable || dot.precision == Precision::Default).then_some(MmaType::F64),
             _ if result.dtype == DType::F64 => None,
             DType::F16 => Some(MmaType::F16),
             DType::BF16 => Some(MmaType::BF16),

@@ -305,7 +305,7 @@ pub struct DotDims {
     pub precision: Precision,
     /// Whether each element must have the same bits as in any other such matmul of the same two vectors, whichever is
     /// on the left and however the kernel is laid out. That holds up to [`REPEATABLE_TERMS`], in the programs of a `Grid`,
-    /// and elsewhere for `f32` at the highest precision.
+    /// and elsewhere for `f32` and `f64` at the highest precision.
     pub repeatable: bool,
 }
 

@@ -91,6 +91,7 @@ pub const PASSES: &[Pass] = &[
     required("simplify", |program, _| rewrite::simplify(program)),
     // Before all that could treat two copies of an array differently.
     optional("recompute-extremes", |program, _| extremes::recompute_extremes(program)),
+    optional("pin-copies", extremes::pin_copies),
     // Before speculation, which puts a branch between a loop and what follows it.
     optional("lay-out-scan-outputs", |program, _| loops::lay_out_scan_outputs(program)),
     optional("speculate", |program, _| loops::speculate(program)),
@@ -117,8 +118,6 @@ pub const PASSES: &[Pass] = &[
     required("expand-gathers", |program, _| expand::gathers(program)),
     // Before steps are batched: a matmul that leaves its loop is better fused with its neighbours there.
     optional("call-matmuls", calls::call_matmuls),
-    // After libraries have taken the large ones, for which they keep one order anyway.
-    optional("repeat-matmuls", |program, _| extremes::make_repeatable(program)),
     optional("batch-steps", |program, _| loops::batch_steps(program)),
     optional("hoist", |program, _| hoist::hoist(program)),
     optional("widen", |program, _| widen::widen(program)),

@@ -34,7 +34,7 @@ pub(crate) fn widen(program: Program) -> Program {
     })
 }
 
-fn is_arithmetic(survey: &Survey, op: &Op) -> bool {
+pub(crate) fn is_arithmetic(survey: &Survey, op: &Op) -> bool {
     use {BinaryOp::*, UnaryOp::*};
     let rounds = matches!(op.kind, OpKind::Binary(Add | Subtract | Multiply | Divide))
         || matches!(

@@ -68,6 +68,16 @@ impl DType {
     }
 
     /// The size of an element in memory.
+    /// The stored bits of the mantissa of `bf16`, `f16`, `f32` or `f64`.
+    pub fn fraction_bits(self) -> u32 {
+        match self {
+            Self::BF16 => 7,
+            Self::F16 => 10,
+            Self::F32 => 23,
+            _ => 52,
+        }
+    }
+
     pub fn bytes(self) -> usize {
         self.bits().div_ceil(8) as usize
     }

@@ -137,6 +137,7 @@ pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, optio
         nodes: vec![],
         uses: FxHashMap::default(),
         claims: FxHashMap::default(),
+        fence: 0,
         time: 0.0,
     };
     region.results.iter().for_each(|&value| planner.uses.entry(value).or_default().buffer = true);
@@ -200,6 +201,8 @@ struct Planner<'a, 'p> {
     uses: FxHashMap<Value, Uses>,
     /// For a buffer that a node changes in place: the least number of a node that may still read it.
     claims: FxHashMap<Value, usize>,
+    /// The node of the last barrier that was placed. A stage joins no kernel beyond it but one that needs it.
+    fence: usize,
     /// Of the host's nodes.
     time: f64,
 }
@@ -347,6 +350,9 @@ impl<'p> Planner<'_, 'p> {
             // An unrelated sibling brings nothing but the launch, and may keep the kernel from taking its own
             // producers.
             let is_invited = fusion.stitched.is_some_and(|shape| shape == stitched.unwrap_or(&stage.space));
+            if !consumer && node < self.fence {
+                continue;
+            }
             if !consumer
                 && !is_invited
                 && alone > BRIEF * launch
@@ -482,6 +488,9 @@ impl<'p> Planner<'_, 'p> {
         let (op, node, OnHost { mut regions, time }) = (stage.op, self.nodes.len(), on_host);
         op.operands.iter().for_each(|&value| self.need_buffer(value, node, op.kind == OpKind::While));
         stage.captured.iter().for_each(|&value| self.need_buffer(value, node, false));
+        if op.kind == OpKind::Barrier {
+            self.fence = node;
+        }
         if let Some(phases) = phases {
             self.weigher().lay_out(op, &mut regions, phases);
         }

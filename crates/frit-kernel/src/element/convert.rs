@@ -27,7 +27,7 @@ pub(super) fn convert(from: DType, to: DType, x: Val) -> Val {
         (Class::Float, _) => x.cast(Cast::Unsigned, Ty::I32).binary(Binary::UMin, (1 << to.bits()) - 1),
         (_, Class::Float) if to == DType::BF16 && from.bits() >= 32 => {
             let wide = if from.bits() == 32 { DType::F32 } else { DType::F64 };
-            round(to, shorten_to_odd(from, fraction_bits(wide) + 1, x).cast(cast(from), ty(wide)))
+            round(to, shorten_to_odd(from, wide.fraction_bits() + 1, x).cast(cast(from), ty(wide)))
         }
         // An integer that `F32` must round is beyond the range of `f16` anyway.
         (_, Class::Float) => round(to, x.cast(cast(from), ty(to))),
@@ -64,17 +64,8 @@ fn shorten_to_odd(dtype: DType, digits: u32, x: Val) -> Val {
     x.unless(magnitude.compare_unsigned(Direction::Gt, limit), (x | ((x & low) + low)) & !low)
 }
 
-fn fraction_bits(dtype: DType) -> u32 {
-    match dtype {
-        DType::BF16 => 7,
-        DType::F16 => 10,
-        DType::F32 => 23,
-        _ => 52,
-    }
-}
-
 pub(super) fn reduce_precision(dtype: DType, exponent_bits: u32, mantissa_bits: u32, x: Val) -> Val {
-    let fraction = fraction_bits(dtype);
+    let fraction = dtype.fraction_bits();
     let exponent = dtype.bits() - 1 - fraction;
     let mut bits = pack(dtype, x);
     if mantissa_bits < fraction {

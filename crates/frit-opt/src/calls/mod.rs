@@ -22,8 +22,9 @@ use crate::builder::Builder;
 use crate::rewrite::rewrite;
 use crate::survey::{Survey, any_op};
 
-/// Visits each region that the host may run, and tells whether it lies in a loop.
+/// Visits each region that the host may run, and tells whether it lies in a loop that could be one kernel.
 fn for_each_region<'p>(region: &'p Region, in_loop: bool, visit: &mut impl FnMut(&'p Region, bool)) {
+    let in_loop = in_loop && !any_op(region, |op| op.kind == OpKind::Barrier);
     visit(region, in_loop);
     for op in region.ops.iter().filter(|op| matches!(op.kind, OpKind::While | OpKind::Case)) {
         op.regions.iter().for_each(|inner| for_each_region(inner, in_loop || op.kind == OpKind::While, visit));
@@ -60,6 +61,30 @@ enum Replacement {
     Convolution(ConvolutionCall),
 }
 
+/// The call that would take a matmul, and the value that it would stand for.
+fn replacement(
+    survey: &Survey,
+    op: &Op,
+    users: &Users,
+    choose: &dyn Fn(Problem) -> Option<Call>,
+) -> Option<(Value, Replacement)> {
+    let OpKind::Dot(dims) = &op.kind else { return None };
+    let [operands, result] = [op.operands[0], op.results[0]].map(|value| survey.types[value].dtype);
+    let tf32 = operands == DType::F32 && dims.precision == Precision::Default;
+    let site = Site { survey, op, dims, arithmetic: Arithmetic { operands, result, tf32 }, choose };
+    match Sliding::of(&site) {
+        _ if !site.arithmetic.is_valid() || dims.repeatable => None,
+        Some(sliding) => sliding.pose().map(|call| (op.results[0], Replacement::Convolution(call))),
+        None => matmuls::pose(&site, users).map(|call| (call.last, Replacement::Matmul(call))),
+    }
+}
+
+/// Whether a library would take a matmul that stands alone.
+pub(crate) fn suits_a_library(survey: &Survey, op: &Op, context: &Context) -> bool {
+    let choose = |problem| (context.choose_library)(&problem, false).map(|library| Call { library, problem });
+    replacement(survey, op, &Users::of(survey, &Region::default()), &choose).is_some()
+}
+
 pub(crate) fn call_matmuls(program: Program, context: &Context) -> Program {
     if !any_op(&program.body, |op| matches!(op.kind, OpKind::Dot(_))) {
         return program;
@@ -69,16 +94,7 @@ pub(crate) fn call_matmuls(program: Program, context: &Context) -> Program {
         let choose = |problem| (context.choose_library)(&problem, in_loop).map(|library| Call { library, problem });
         let users = Users::of(&survey, region);
         for op in &region.ops {
-            let OpKind::Dot(dims) = &op.kind else { continue };
-            let [operands, result] = [op.operands[0], op.results[0]].map(|value| survey.types[value].dtype);
-            let tf32 = operands == DType::F32 && dims.precision == Precision::Default;
-            let site =
-                Site { survey: &survey, op, dims, arithmetic: Arithmetic { operands, result, tf32 }, choose: &choose };
-            let found = match Sliding::of(&site) {
-                _ if !site.arithmetic.is_valid() => None,
-                Some(sliding) => sliding.pose().map(|call| (op.results[0], Replacement::Convolution(call))),
-                None => matmuls::pose(&site, &users).map(|call| (call.last, Replacement::Matmul(call))),
-            };
+            let found = replacement(&survey, op, &users, &choose);
             replacements.extend(found.map(|(value, replacement)| (value, (op.loc, replacement))));
         }
     });

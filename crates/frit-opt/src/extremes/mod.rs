@@ -4,17 +4,18 @@
 //! `jax.checkpoint` may save `m = max(x)`, and compute `x` again behind a barrier or in the backward loop. The copies
 //! are fused with different neighbours, so their sums may run in different orders, and then `x == m` finds nothing and
 //! `exp(x - m)` can overflow. A reduction of the second copy is the same value, and agrees with that copy to the bit.
-//! Where the copies cannot be shown to be such, [`matmuls`] fixes the order of their last sums.
+//! Where the copies cannot be shown to be such, [`pin`] gives them the same bits.
 
 mod copies;
-mod matmuls;
+mod pin;
+mod twins;
 
 use frit_ir::{Op, OpKind, Program, Value, Values};
 use frit_types::{BinaryOp, UnaryOp};
 use rustc_hash::FxHashMap;
 
 use self::copies::Copies;
-pub(crate) use self::matmuls::make_repeatable;
+pub(crate) use self::pin::pin_copies;
 use crate::rewrite::{Rewriter, rewrite};
 use crate::survey::{Survey, any_op, is_extreme, is_rearrangement, simple_combiner};
 

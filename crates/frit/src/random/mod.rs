@@ -91,7 +91,7 @@ impl Key {
     pub fn normal<T: Float>(&self, shape: &[usize]) -> Array<T> {
         Array::build(|| {
             // The neighbour of -1. Its distance from 1 rounds to 2.
-            let least = 0.5f64.powi(fraction_bits(T::DTYPE) as i32 + 1) - 1.0;
+            let least = 0.5f64.powi(T::DTYPE.fraction_bits() as i32 + 1) - 1.0;
             let centred = (uniform(&self.single()?, shape, T::DTYPE)? * 2.0 + least).binary(Maximum, least);
             Ok(erf_inv::erf_inv(&centred) * SQRT_2)
         })
@@ -123,19 +123,10 @@ fn bits(key: &Value, shape: &[usize], width: u32) -> Result<Value> {
     })
 }
 
-fn fraction_bits(dtype: DType) -> u32 {
-    match dtype {
-        DType::BF16 => 7,
-        DType::F16 => 10,
-        DType::F32 => 23,
-        _ => 52,
-    }
-}
-
 /// A random fraction under the exponent of 1 is a number from 1 up to 2.
 fn uniform(key: &Value, shape: &[usize], dtype: DType) -> Result<Value> {
     let width = if dtype == DType::BF16 { 8 } else { dtype.bits() };
-    let fraction = bits(key, shape, width)?.binary(ShiftRightLogical, f64::from(width - fraction_bits(dtype)));
+    let fraction = bits(key, shape, width)?.binary(ShiftRightLogical, f64::from(width - dtype.fraction_bits()));
     let (fraction, ty) = (fraction.convert(unsigned(dtype.bits())), ArrayType::new(dtype, shape));
     let one = Value::bind(Prim::Bitcast, &[&Value::full(&ty, 1.0)], fraction.ty.clone());
     Ok(Value::bind(Prim::Bitcast, &[&fraction.binary(Or, one)], ty) - 1.0)
