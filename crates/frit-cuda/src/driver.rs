@@ -196,6 +196,7 @@ entry_points! {
     copy_to_host = "cuMemcpyDtoHAsync_v2"(*mut u8, u64, usize, Handle);
     copy_on_device = "cuMemcpyDtoDAsync_v2"(u64, u64, usize, Handle);
     write_word = "cuStreamWriteValue32_v2"(Handle, u64, u32, c_uint);
+    call_host = "cuLaunchHostFunc"(Handle, unsafe extern "C" fn(*mut c_void), *mut c_void);
     load_module = "cuModuleLoadDataEx"(*mut Handle, *const u8, c_uint, *mut CompilerOption, *mut *mut c_void);
     unload_module = "cuModuleUnload"(Handle);
     function = "cuModuleGetFunction"(*mut Handle, Handle, *const c_char);

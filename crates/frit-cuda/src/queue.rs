@@ -4,7 +4,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -18,6 +18,9 @@ use crate::lock;
 
 /// How long to poll before leaving the wait to the driver, which another library may have set to sleep.
 const SPIN: Duration = Duration::from_micros(200);
+
+/// Several times as long as the host takes over a launch. A library that waits for the stream itself loses this much.
+const LONGEST_HOLD: Duration = Duration::from_micros(500);
 
 /// The driver maps memory by pages of this size, and cuts smaller allocations from a shared one.
 const PAGE_BYTES: usize = 2 << 20;
@@ -129,12 +132,31 @@ impl Queue {
             events.iter_mut().try_for_each(|event| self.call(DOING, |driver| (driver.create_event)(event, 0)))?;
             let [start, end] = events;
             let record = |event| self.call(DOING, |driver| (driver.record_event)(event, self.stream));
-            let outcome = record(start).and_then(|()| submit()).and_then(|()| record(end)).and_then(|()| self.drain());
+            let queued = self.holding(|| record(start).and_then(|()| submit()).and_then(|()| record(end)));
+            let outcome = queued.and_then(|()| self.drain());
             let outcome =
                 outcome.and_then(|()| self.call(DOING, |driver| (driver.time_between)(&mut milliseconds, start, end)));
             events.into_iter().for_each(|event| _ = self.status(|driver| (driver.destroy_event)(event)));
             outcome.map(|()| Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
         }
+    }
+
+    /// Holds the stream back while `submit` fills it, so that the card does not wait for the host in between.
+    fn holding(&self, submit: impl FnOnce() -> Result<()>) -> Result<()> {
+        unsafe extern "C" fn wait(is_filled: *mut c_void) {
+            // SAFETY: it is the reference that was given up below, and the driver calls this once.
+            let (is_filled, start) = (unsafe { Arc::<AtomicBool>::from_raw(is_filled.cast()) }, Instant::now());
+            while !is_filled.load(Ordering::Acquire) && start.elapsed() < LONGEST_HOLD {
+                std::thread::yield_now();
+            }
+        }
+        let is_filled = Arc::new(AtomicBool::new(false));
+        let given = Arc::into_raw(is_filled.clone()).cast_mut().cast();
+        // SAFETY: the stream is alive, and the function calls nothing of the driver's.
+        self.call(WORK, |driver| unsafe { (driver.call_host)(self.stream, wait, given) })?;
+        let outcome = submit();
+        is_filled.store(true, Ordering::Release);
+        outcome
     }
 
     /// Makes another library's stream wait for the work queued so far.

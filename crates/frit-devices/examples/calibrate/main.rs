@@ -16,8 +16,10 @@ use frit_types::Result;
 
 use crate::kernels::Grid;
 
-/// Each time is the least of so many, since whatever else the machine does can only add to it.
+/// Each time is the least of so many, since whatever else the machine does can only add to it. A slow
+/// microbenchmark has as many as fit in the patience.
 const ROUNDS: usize = 25;
+const PATIENCE: Duration = Duration::from_millis(200);
 /// Neighbouring links of a chain of loads are in different lines of any cache.
 const LINK_CELLS: usize = 64;
 
@@ -197,12 +199,15 @@ impl<'a> Bench<'a> {
 
     /// The nanoseconds for each of `calls` calls, until their work is done.
     fn time(&self, calls: usize, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-        let mut least = Duration::MAX;
+        let (mut least, began) = (Duration::MAX, Instant::now());
         for _ in 0..if self.is_quick { 1 } else { ROUNDS } {
             let start = Instant::now();
             (0..calls).try_for_each(|_| call())?;
             self.device.fence()?.map_or(Ok(()), |fence| fence.wait())?;
             least = least.min(start.elapsed());
+            if began.elapsed() > PATIENCE {
+                break;
+            }
         }
         Ok(least.as_nanos() as f64 / calls as f64)
     }
