@@ -4,8 +4,6 @@ Needs `pip install --no-deps -r libraries.txt -r ecosystem.txt`. Inputs come fro
 are short, or `view` takes moments, wherever rounding differences grow.
 """
 
-# ruff: noqa: ANN001, ANN002, ANN202, ANN204
-
 from functools import partial
 from unittest import mock
 

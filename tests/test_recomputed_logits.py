@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-
 from support import normal
 
 KEEP_EXTREME = jax.checkpoint_policies.save_only_these_names("extreme")

@@ -201,6 +201,11 @@ impl<'p> Graph<'p> {
         self.counter(op).map_or_else(assumed, |counter| counter.iterations as f64)
     }
 
+    /// How often each region of a loop or a branch runs, or is assumed to.
+    pub fn region_runs(&self, op: &Op) -> f64 {
+        if op.kind == OpKind::While { self.iterations(op) } else { 1.0 / op.regions.len().max(1) as f64 }
+    }
+
     pub fn counter(&self, op: &Op) -> Option<Counter> {
         frit_ir::counter(op, |value| Some((self.dtype(value), self.literal(value)?.splat()?)))
     }

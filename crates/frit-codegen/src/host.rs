@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::donation;
 use crate::graph::Graph;
-use crate::kernel::{self, Earlier, Made};
+use crate::kernel::Made;
 use crate::lower::Param;
 use crate::passes::{History, Round, Runner};
 use crate::phases::{self, Linked};
@@ -16,13 +16,8 @@ use crate::plan::phases::Phases;
 use crate::plan::remarks::{Boundary, Obstacle};
 use crate::plan::{Fusion, Host, Node, Plan, is_uploaded, remarks};
 
-pub fn schedule<'p>(
-    graph: &'p Graph<'p>,
-    plan: &Plan<'p>,
-    passes: Runner,
-    earlier: Option<&mut Earlier>,
-) -> Result<Schedule> {
-    let made = kernel::make_all(graph, &plan.fusions(graph), passes, earlier)?;
+/// `made` has the kernel of each of the plan's fusions.
+pub fn schedule<'p>(graph: &'p Graph<'p>, plan: &Plan<'p>, made: Vec<Made>, passes: Runner) -> Result<Schedule> {
     let mut writer = Writer {
         graph,
         passes,
@@ -124,7 +119,7 @@ impl<'p> Writer<'_, 'p> {
         self.assign(&results, &arrays, steps);
         self.release(&given_up, steps);
         steps.extend(self.slots(&results).into_iter().map(Step::Unshare));
-        let Made { mut kernel, params, inherited, origins, layout, demand, fallbacks, history } =
+        let Made { mut kernel, params, inherited, origins, layout, demand, fallbacks, history, .. } =
             self.made.next().expect("each fusion has been made");
         let spent: Vec<Value> = read
             .iter()
@@ -209,11 +204,14 @@ impl<'p> Writer<'_, 'p> {
                 return Ok(());
             }
             (OpKind::Call(call), _) => {
-                let (args, results) = (self.slots(&op.operands), self.slots(&op.results));
+                let (mut args, results) = (self.slots(&op.operands), self.slots(&op.results));
+                let spoiled = call.spoils_operand().then(|| self.unshared(op.operands[0], dying, steps));
+                args.iter_mut().zip(spoiled).for_each(|(arg, own)| *arg = own);
                 let calls = &mut self.schedule.calls;
                 let call = calls.keys().find(|&id| calls[id] == **call).unwrap_or_else(|| calls.push((**call).clone()));
                 steps.extend(results.iter().copied().map(Step::Allocate));
                 steps.push(Step::Call { call, args, results });
+                steps.extend(spoiled.map(Step::Release));
             }
             (&OpKind::Callback { id, .. }, _) => {
                 steps.push(Step::Callback { id, args: self.slots(&op.operands), results: self.slots(&op.results) });
@@ -223,6 +221,16 @@ impl<'p> Writer<'_, 'p> {
         }
         self.release(dying, steps);
         Ok(())
+    }
+
+    /// A slot with a buffer of its own for a value, which is copied only if something else needs it.
+    fn unshared(&mut self, value: Value, dying: &[Value], steps: &mut Vec<Step>) -> Slot {
+        let from = self.slot(value);
+        let own = self.schedule.slots.push(self.schedule.slots[from].clone());
+        steps.push(Step::Assign { to: vec![own], from: vec![from] });
+        steps.extend(dying.contains(&value).then_some(Step::Release(from)));
+        steps.push(Step::Unshare(own));
+        own
     }
 
     /// The steps of a loop whose carries are in their slots.
@@ -262,13 +270,7 @@ impl<'p> Writer<'_, 'p> {
             draft.remember("link");
         }
         self.passes.run(Round::Finish, &mut draft)?;
-        let demand = Demand {
-            blocks: 1,
-            block_threads,
-            resident: block_threads as f64,
-            latency: total.time,
-            ..Demand::default()
-        };
+        let demand = Demand { resident: block_threads as f64, traffic: total.traffic, ..Demand::default() };
         let launch = Launch {
             kernel: self.kernels.number(draft.kernel, origins, draft.history),
             args,

@@ -14,7 +14,6 @@ use crate::graph::{Graph, is_view};
 use crate::judge;
 use crate::layout::Layout;
 use crate::lower::{self, Lowered, Param, Retry};
-use crate::machine::roofline;
 use crate::passes::{History, Round, Runner};
 use crate::plan::Fusion;
 use crate::plan::estimate::{Estimate, price};
@@ -42,7 +41,10 @@ pub struct Made {
     pub inherited: Vec<(Value, Value)>,
     pub origins: Vec<Loc>,
     pub layout: Layout,
+    /// As it was estimated.
     pub demand: Demand,
+    /// In nanoseconds, with the price of its code and its handicap.
+    pub time: f64,
     pub fallbacks: BTreeSet<Fallback>,
     pub history: History,
 }
@@ -85,19 +87,17 @@ pub fn make_all<'p>(
     graph: &'p Graph<'p>,
     fusions: &[&Fusion<'p>],
     passes: Runner,
-    earlier: Option<&mut Earlier>,
+    earlier: &mut Earlier,
 ) -> Result<Vec<Made>> {
     let twins = passes.trace.time("signatures", || twins(graph, fusions));
     let firsts: Vec<&Fusion> =
         (0..fusions.len()).filter(|&number| twins[number].first == number).map(|number| fusions[number]).collect();
-    let known = |fusion: &Fusion| earlier.as_ref().and_then(|earlier| earlier.0.get(&Identity::of(fusion)).cloned());
+    let known = |fusion: &Fusion| earlier.0.get(&Identity::of(fusion)).cloned();
     let threads = (firsts.iter().map(|fusion| fusion.estimate().code).sum::<f64>() / CODE_PER_THREAD) as usize;
     let lowered =
         frit_workers::map(&firsts, threads, |fusion| known(fusion).map_or_else(|| make(graph, fusion, passes), Ok));
     let lowered: Vec<Made> = lowered.into_iter().collect::<Result<_>>()?;
-    if let Some(earlier) = earlier {
-        earlier.0.extend(firsts.iter().map(|fusion| Identity::of(fusion)).zip(lowered.iter().cloned()));
-    }
+    earlier.0.extend(firsts.iter().map(|fusion| Identity::of(fusion)).zip(lowered.iter().cloned()));
     let mut lowered = lowered.into_iter();
     let mut made: Vec<Made> = vec![];
     for Twin { first, names } in &twins {
@@ -158,23 +158,33 @@ fn make<'p>(graph: &'p Graph<'p>, fusion: &Fusion<'p>, passes: Runner) -> Result
     fallbacks.extend(kernel.takes_table.then_some(Fallback::ParameterTable));
     let (name, stages, axes) = (&kernel.name, fusion.members.len(), &fusion.axes);
     tracing::debug!("{name}: {stages} stages, axes {axes:?}, {layout:?}, about {:.1} us", time / 1e3);
-    Ok(Made { kernel, params, inherited, origins, layout: layout.clone(), demand, fallbacks, history: draft.history })
+    Ok(Made {
+        kernel,
+        params,
+        inherited,
+        origins,
+        layout: layout.clone(),
+        demand,
+        time,
+        fallbacks,
+        history: draft.history,
+    })
 }
 
 fn best_candidate<'a, 'p>(graph: &'p Graph<'p>, fusion: &'a Fusion<'p>, passes: Runner) -> Result<Candidate<'a>> {
     let attempt = |(layout, estimate): &'a (Layout, Estimate)| -> Result<Candidate<'a>> {
         let candidate = with_layout(graph, fusion, layout, estimate, passes)?;
-        if fusion.layouts.len() == 1 {
+        if fusion.layouts.len() == 1 && fusion.rivals.is_empty() {
             return Ok(candidate);
         }
         let mut preview = candidate.lowered.draft.clone();
         passes.run(Round::Preview, &mut preview)?;
         let handicap = layout.handicap(&fusion.axes, fusion.has_programs().then_some(estimate.code));
-        let demand = passes.trace.time("judge", || judge::judge(&preview.kernel, estimate, passes.target));
-        let judged = roofline::launch_time(&demand, passes.target);
+        let judged =
+            passes.trace.time("judge", || judge::launch_time(&preview.kernel, &candidate.demand, passes.target));
         let time = judged * handicap + price(estimate.code, passes.target);
         tracing::trace!("{layout:?}: estimated {:.1} us, judged {:.1} us", estimate.time / 1e3, time / 1e3);
-        Ok(Candidate { demand, time, ..candidate })
+        Ok(Candidate { time, ..candidate })
     };
     let most = LEAST_LAYOUTS + (fusion.estimate().time / TIME_PER_LAYOUT) as usize;
     // Fewer threads for a program only multiply its code.
@@ -237,7 +247,8 @@ fn with_layout<'a, 'p>(
             lowered.spills.iter().filter(|&&(mem, _)| draft.kernel.mems[mem].cells > 0).map(|&(_, spill)| spill);
         let shared = (!draft.spilled.is_empty()).then_some(Fallback::SharedSpill);
         let fallbacks = retry.fallbacks().chain(spills).chain(shared).collect();
-        return Ok(Candidate { layout, lowered, fallbacks, demand: estimate.demand, time: estimate.time });
+        let demand = Demand { scattered: estimate.scattered, ..estimate.demand };
+        return Ok(Candidate { layout, lowered, fallbacks, demand, time: estimate.time });
     }
 }
 

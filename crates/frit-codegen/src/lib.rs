@@ -5,6 +5,7 @@
 //! [`phases`] links the steps of a loop into one kernel.
 
 mod access;
+mod branches;
 mod carry_reads;
 mod donation;
 mod edit;
@@ -20,21 +21,23 @@ mod masks;
 mod passes;
 mod phases;
 mod plan;
+mod replan;
 mod signature;
 mod split;
 mod stage;
 mod tiling;
 mod trace;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use frit_ir::Program;
+use frit_ir::{Program, Region};
 use frit_kernel::{Schedule, Target};
 use frit_types::Result;
 
+use crate::graph::Graph;
+pub use crate::judge::launch_time;
 pub use crate::kernel::Earlier;
-pub use crate::machine::roofline::launch_time;
 pub use crate::trace::{Culprit, Records, Trace};
 
 /// What callers, tests and fallbacks impose on the planner.
@@ -55,6 +58,8 @@ pub struct Options {
     /// For the [stages](frit_kernel::Launch::stages) of kernels that proved too large: the most stages that each may
     /// now share a kernel with, itself included. At zero, a loop stays on the host.
     pub limits: BTreeMap<u32, usize>,
+    /// The loops whose kernels proved slower than the host is estimated to be.
+    pub outrun: BTreeSet<u32>,
     /// The names of optional kernel passes that are left out.
     pub skipped: Vec<&'static str>,
 }
@@ -62,31 +67,43 @@ pub struct Options {
 /// Plans and lowers a program that has been through `frit_opt`'s passes. What is in `earlier` must be from calls that
 /// differed from this one only in their [limits](Options::limits).
 pub fn schedule(
-    original: &Program,
+    program: &Program,
     target: &Target,
     options: &Options,
     trace: &Trace,
-    earlier: Option<&mut Earlier>,
+    earlier: &mut Earlier,
 ) -> Result<Schedule> {
-    let mut program = original.clone();
+    with_graph(program, target, options, |graph, body| {
+        let passes = passes::Runner { target, trace, skipped: &options.skipped };
+        let replan::Judged { plan, made, .. } = replan::best(graph, body, options, passes, earlier)?;
+        trace.keep("plan.txt", fmt::from_fn(|f| plan.print(f, &stage::print::Printer::new(graph, program), 0)));
+        let schedule = host::schedule(graph, &plan, made, passes)?;
+        Ok(Schedule { locations: program.locations.clone(), ..schedule })
+    })
+}
+
+/// The nanoseconds that a program's plan is estimated to take, without its calls to libraries. Nothing is lowered.
+pub fn estimate(program: &Program, target: &Target, options: &Options) -> f64 {
+    with_graph(program, target, options, |graph, body| plan::plan(graph, body, target, options).time)
+}
+
+fn with_graph<T>(
+    program: &Program,
+    target: &Target,
+    options: &Options,
+    work: impl for<'p> FnOnce(&'p Graph<'p>, &'p Region) -> T,
+) -> T {
+    let mut program = program.clone();
     let tests = masks::reduce_conditions(&mut program);
     carry_reads::make_storable(&mut program);
+    branches::copy_outer_values(&mut program, target.common_cache_bytes);
     graph::localise_views(&mut program);
     let has_tiles = target.fragment.is_some();
     let splits = split::find(&mut program, has_tiles);
-    let mut graph = graph::Graph::new(&program, &splits, tests);
+    let mut graph = Graph::new(&program, &splits, tests);
     (graph.has_tiles, graph.is_deterministic) = (has_tiles, options.deterministic);
     graph.cache_bytes = target.common_cache_bytes;
-    graph.donated.extend(
-        program
-            .body
-            .params
-            .iter()
-            .zip(&options.donated)
-            .filter_map(|(&param, &is_donated)| is_donated.then_some(param)),
-    );
-    let plan = trace.time("plan", || plan::plan(&graph, &program.body, target, options));
-    trace.keep("plan.txt", fmt::from_fn(|f| plan.print(f, &stage::print::Printer::new(&graph, original), 0)));
-    let schedule = host::schedule(&graph, &plan, passes::Runner { target, trace, skipped: &options.skipped }, earlier)?;
-    Ok(Schedule { locations: program.locations.clone(), ..schedule })
+    let params = program.body.params.iter().zip(&options.donated);
+    graph.donated.extend(params.filter_map(|(&param, &is_donated)| is_donated.then_some(param)));
+    work(&graph, &program.body)
 }

@@ -70,7 +70,8 @@ impl Compiled {
                     source: Vec::new(),
                     boundary: boundary.clone(),
                     bytes: schedule.kernels[id].global_bytes(),
-                    predicted_seconds: demand.map(|demand| frit_codegen::launch_time(&demand, &device) / 1e9),
+                    predicted_seconds: demand
+                        .map(|demand| frit_codegen::launch_time(&schedule.kernels[id], &demand, &device) / 1e9),
                     report,
                 });
             }

@@ -30,7 +30,7 @@ pub fn fit(job: &Job, program: &Program) -> Result<(Schedule, Executable)> {
     let cache = if is_host { job.settings.cache() } else { job.settings.cache().or_in_memory() };
     let mut earlier = Earlier::default();
     loop {
-        let planned = plan(job, program, &options, verifies, (!is_host).then_some(&mut earlier));
+        let planned = plan(job, program, &options, verifies, &mut earlier);
         if planned.is_err() {
             earlier = Earlier::default();
         }
@@ -88,7 +88,7 @@ fn plan(
     program: &Program,
     options: &Options,
     verifies: bool,
-    earlier: Option<&mut Earlier>,
+    earlier: &mut Earlier,
 ) -> Result<Schedule, (Option<Culprit>, Error)> {
     let target = &job.settings.budgets.shrink(job.pool.device().target());
     let lowering = format_args!("lowering broke {}", program.name);

@@ -1,17 +1,60 @@
 //! Runs the passes, and does without one that breaks the program.
+//!
+//! Flash attention keeps its loop from being one kernel, so such a program is also optimised without it, and the planner
+//! is asked which is faster.
 
-use frit_ir::Program;
+use frit_ir::{Author, Op, OpKind, Program};
 use frit_opt::{Context, PASSES, Pass};
-use frit_types::{Error, Result};
+use frit_types::{Error, Problem, Result};
 
+use crate::dump::Dump;
 use crate::fallback::{excuse, guarded};
 use crate::pipeline::Job;
 
+/// What the passes may do to a loop.
+#[derive(Clone, Copy, PartialEq)]
+enum Loops {
+    Open,
+    /// They get no flash attention, and no matmul in them goes to a library.
+    Whole,
+}
+
 pub fn optimise(job: &Job) -> Result<Program> {
     job.clock.time("verify", || frit_ir::verify(job.input))?;
+    let (open, options) = (run(job, Loops::Open, &job.dump)?, &job.settings.codegen);
+    if options.phased || options.unfused || !has_loop_held_by_attention(&open) {
+        return Ok(open);
+    }
+    let (whole, target) = (run(job, Loops::Whole, &Dump::default())?, job.pool.device().target());
+    let estimate = |program| guarded(format_args!("planning"), || Ok(frit_codegen::estimate(program, target, options)));
+    match job.clock.time("schedule", || [&open, &whole].map(estimate)) {
+        [Ok(streamed), Ok(stored)] if stored < streamed && job.dump.is_wanted() => run(job, Loops::Whole, &job.dump),
+        [Ok(streamed), Ok(stored)] if stored < streamed => Ok(whole),
+        // A fault of the planner is met again, and dealt with, when the program is scheduled.
+        _ => Ok(open),
+    }
+}
+
+/// Whether some loop has attention, and nothing that only the host can do.
+fn has_loop_held_by_attention(program: &Program) -> bool {
+    let has = |op: &Op, test: fn(&OpKind) -> bool| {
+        let mut found = false;
+        op.walk(&mut |inner| found |= test(&inner.kind));
+        found
+    };
+    let mut found = false;
+    program.body.walk(&mut |op| {
+        found |= op.kind == OpKind::While
+            && has(op, |kind| matches!(kind, OpKind::Grid { author: Author::Attention, .. }))
+            && !has(op, |kind| matches!(kind, OpKind::Call(_) | OpKind::Barrier | OpKind::Callback { .. }));
+    });
+    found
+}
+
+fn run(job: &Job, loops: Loops, dump: &Dump) -> Result<Program> {
     let mut skipped = Vec::new();
     loop {
-        match attempt(job, &skipped) {
+        match attempt(job, loops, dump, &skipped) {
             Ok(program) => return Ok(program),
             Err((Some(pass), fault @ Error::Bug(_))) => {
                 excuse(job, fault, pass.name, pass.is_optional.then_some("without that pass"))?;
@@ -23,10 +66,14 @@ pub fn optimise(job: &Job) -> Result<Program> {
 }
 
 /// A pass consumes its program, so the work starts again from the input.
-fn attempt(job: &Job, skipped: &[&str]) -> Result<Program, (Option<&'static Pass>, Error)> {
+fn attempt(job: &Job, loops: Loops, dump: &Dump, skipped: &[&str]) -> Result<Program, (Option<&'static Pass>, Error)> {
     let target = job.pool.device().target();
     let context = Context {
-        choose_library: &|problem, in_loop| job.libraries.choose(problem, in_loop),
+        choose_library: &|problem, in_loop| match problem {
+            Problem::Matmul(_) if in_loop && loops == Loops::Whole => None,
+            _ => job.libraries.choose(problem, in_loop),
+        },
+        streams_in_loops: loops == Loops::Open,
         least_scores: job.settings.budgets.shrink(target).least_flash_scores,
         is_simd: target.is_simd(),
         sorting_threads: target.max_block_threads.min(256) as usize,
@@ -44,8 +91,7 @@ fn attempt(job: &Job, skipped: &[&str]) -> Result<Program, (Option<&'static Pass
         if job.settings.broken.as_deref() == Some(pass.name) {
             damage(&mut program);
         }
-        job.dump
-            .write(&format!("{number:02}-{}.ir", pass.name), format_args!("{program:#}"))
+        dump.write(&format!("{number:02}-{}.ir", pass.name), format_args!("{program:#}"))
             .map_err(|error| (None, error))?;
         let verify = || guarded(culprit, || frit_ir::verify(&program).map_err(|error| Error::Bug(error.finding())));
         job.clock.time("verify", verify).map_err(|fault| (Some(pass), fault))?;

@@ -90,7 +90,7 @@ pub struct Launch {
     pub boundary: String,
     /// The planner's own numbers for the kernel's stages, by which it can be told to cut them apart.
     pub stages: Vec<u32>,
-    /// `None` if data decides how often its loops run, or which of its branches.
+    /// As the planner estimated it. `None` if data decides how often its loops run, or which of its branches.
     pub demand: Option<Demand>,
 }
 

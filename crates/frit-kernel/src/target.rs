@@ -50,6 +50,8 @@ pub struct Target {
     /// The largest cache that a processor has to itself, and the one that all of them share.
     pub own_cache_bytes: usize,
     pub common_cache_bytes: usize,
+    /// The longest loop whose code stays in a processor's cache.
+    pub cached_instructions: usize,
     /// The largest array that a thread keeps in local memory.
     pub local_array_bytes: usize,
     /// The largest index that is computed in 32 bits. A kernel with a larger one computes them all in 64.
@@ -135,6 +137,8 @@ pub struct Costs {
     pub launch: f64,
     /// What a launch takes on top of that to use more than one processor.
     pub wake: f64,
+    /// From the start of one block to that of the next, on the whole device.
+    pub block_start: f64,
     /// Reading a value on the host, to decide a branch or a loop's exit.
     pub round_trip: f64,
     pub block_barrier: f64,
@@ -142,6 +146,8 @@ pub struct Costs {
     pub shuffle: f64,
     /// From one instruction of a warp to its next, when nothing else competes.
     pub instruction: f64,
+    /// The same in a loop that is too long for the cache.
+    pub far_instruction: f64,
     /// A load that something waits for: from the common cache, from the processor's own, and from memory.
     pub load: f64,
     pub near_load: f64,
@@ -186,6 +192,8 @@ impl Target {
             shared_banks: 32,
             own_cache_bytes: own_kib << 10,
             common_cache_bytes: common_mib << 20,
+            // On an H100, an instruction takes 1.4 ns in a loop of half this length, and 3.0 in any longer one.
+            cached_instructions: 8192,
             // Local memory is reserved for every thread that the card can hold, and the driver starts with this much.
             local_array_bytes: 1024,
             max_short_index: i32::MAX as usize,
@@ -197,6 +205,7 @@ impl Target {
             fragment: Some(Fragment { rows: 16, columns: 8 }),
             tensor_cores: (sm >= 80).then_some(TensorCores {
                 warpgroup: (sm == 90).then_some(4),
+                // `calibrate` gives 2415 and 1.52 on an H100, for operands that stay where they are.
                 rate: if matches!(sm, 80 | 90..=103) { 1600.0 } else { 500.0 },
                 warpgroup_gain: 1.9,
                 doubles: matches!(sm, 80 | 90 | 100),
@@ -212,24 +221,35 @@ impl Target {
                 },
                 Offer::Matmuls { library: Library::CuDnn, least_side: 16, least_multiplications: [1 << 26, 1 << 28] },
             ],
+            // The comments have what `calibrate` gives on an H100.
             costs: Costs {
+                // 805 in a graph. A kernel that does anything also fills and drains the device, and takes 3,100 at least.
                 launch: 2500.0,
                 wake: 0.0,
+                block_start: 0.6,
+                // 9,900 and 13,400 on two machines.
                 round_trip: 12000.0,
+                // 14.5, 1,004 and 13.1, where no thread is late.
                 block_barrier: 30.0,
                 grid_barrier: 1200.0,
                 shuffle: 15.0,
+                // 2.25 if each waits for the last, and 0.53 if none does.
                 instruction: 1.8,
+                far_instruction: 3.0,
+                // 145, 20.6 and 351 on an idle card. Among other loads, each is taken to wait about as long again.
                 load: 250.0,
                 near_load: 250.0 / 6.0,
                 far_load: 750.0,
+                // 244 and 250 for one kind of instruction alone.
                 lane_rate: if sm <= 80 { 100.0 } else { 200.0 },
-                bandwidth,
                 shared_bandwidth: 220.0,
+                // 2,961.
+                bandwidth,
+                // 68 while all processors read at their fastest, which matmuls do only in bursts.
                 feed_bandwidth: 90.0,
-                // Assumed, not measured: a word at the memory's bandwidth, and one in a clock cycle on any one cell.
+                // 843 for neighbours in the cache, and 0.57.
                 atomic_rate: bandwidth / 4.0,
-                cell_atomic_rate: 1.5,
+                cell_atomic_rate: 0.6,
             },
         }
     }
@@ -259,6 +279,7 @@ impl Target {
             shared_banks: 0,
             own_cache_bytes: 256 << 10,
             common_cache_bytes: 64 << 20,
+            cached_instructions: usize::MAX,
             local_array_bytes: 2048,
             max_short_index: i32::MAX as usize,
             max_params: 1 << 16,
@@ -278,11 +299,13 @@ impl Target {
                 launch: 75.0,
                 // It gives 800 ns while the other threads still spin. One that sleeps takes far longer.
                 wake: 5000.0,
+                block_start: 0.0,
                 round_trip: 10.0,
                 block_barrier: 0.0,
                 grid_barrier: f64::INFINITY,
                 shuffle: 0.5,
                 instruction: f64::from(lanes) / LANE_RATE,
+                far_instruction: 0.0,
                 // The processor runs ahead of its loads.
                 load: 0.0,
                 near_load: 0.0,

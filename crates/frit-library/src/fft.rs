@@ -124,9 +124,13 @@ impl<T: FftNum + Pod> FftPlan<T> {
                 for mut tile in tiles {
                     let width = tile.ncols();
                     let gathered = &mut gathered[..length * width];
-                    (0..length).for_each(|i| (0..width).for_each(|j| gathered[j * length + i] = tile[(i, j)]));
+                    for (column, line) in tile.as_ref().col_iter().zip(gathered.chunks_exact_mut(length)) {
+                        line.iter_mut().zip(column.iter()).for_each(|(to, &from)| *to = from);
+                    }
                     fft.process_with_scratch(gathered, &mut scratch);
-                    (0..length).for_each(|i| (0..width).for_each(|j| tile[(i, j)] = gathered[j * length + i]));
+                    for (column, line) in tile.as_mut().col_iter_mut().zip(gathered.chunks_exact(length)) {
+                        column.iter_mut().zip(line).for_each(|(to, &from)| *to = from);
+                    }
                 }
             });
             inner *= length;

@@ -18,6 +18,9 @@ const MAX_BYTES: usize = 16 << 20;
 /// A result of this many bytes is no burden, whatever it is computed from.
 const NEGLIGIBLE_BYTES: usize = 8;
 
+/// Nor is a matmul of this many, which stays in the cache of one processor, and is dearer to make than to read.
+const MATMUL_BYTES: usize = 256 << 10;
+
 /// The longest chain of deferred ops that is copied out.
 const MAX_CHAIN: usize = 16;
 
@@ -82,7 +85,8 @@ impl Hoister<'_> {
         let bytes = operands().map(|place| place.bytes).max().unwrap_or(0);
         let chain = operands().map(|place| place.chain).max().unwrap_or(0) + 1;
         let size: usize = op.results.iter().map(|&result| self.types[result].bytes()).sum();
-        let cheap_to_keep = !is_view(&op.kind) && size <= bytes.clamp(NEGLIGIBLE_BYTES, MAX_BYTES);
+        let least = if matches!(op.kind, OpKind::Dot(_)) { MATMUL_BYTES } else { NEGLIGIBLE_BYTES };
+        let cheap_to_keep = !is_view(&op.kind) && size <= bytes.clamp(least, MAX_BYTES);
         let bytes = bytes.min(size);
 
         if reach < level && cheap_to_keep {

@@ -51,6 +51,8 @@ pub struct Context<'a> {
     pub choose_library: &'a dyn Fn(&Problem, bool) -> Option<Library>,
     /// Attention with fewer scores than this is faster if it stores them.
     pub least_scores: usize,
+    /// Whether attention is streamed in loops too, which then cannot be kernels of their own.
+    pub streams_in_loops: bool,
     /// Whether a warp's lanes are those of a vector register, which is loaded from consecutive elements.
     pub is_simd: bool,
     /// How many threads should share the work on a tile of a sort: a power of two.
@@ -68,6 +70,7 @@ impl Context<'_> {
     pub const NO_LIBRARIES: Self = Self {
         choose_library: &|_, _| None,
         least_scores: usize::MAX,
+        streams_in_loops: true,
         is_simd: false,
         sorting_threads: 256,
         is_deterministic: false,

@@ -156,7 +156,8 @@ pub trait Module: Send + Sync {
 
 /// A library call that is ready to run on the device that prepared it. It may be dropped while its work is queued.
 pub trait Callable: Send + Sync {
-    /// Queues the call. The buffers have the types of its problem, and nothing else refers to the results.
+    /// Queues the call. The buffers have the types of its problem, and nothing else refers to the results, or to an
+    /// operand that it [spoils](Call::spoils_operand).
     fn run(&self, pool: &Pool, args: &[Buffer], results: &[Buffer]) -> Result<()>;
 }
 

@@ -48,6 +48,14 @@ pub struct Call {
     pub problem: Problem,
 }
 
+impl Call {
+    /// Whether the library writes over its first operand, as cuFFT does on the way to real numbers.
+    pub fn spoils_operand(&self) -> bool {
+        let Problem::Routine(SizedRoutine { routine, .. }) = self.problem else { return false };
+        self.library == Library::CuFft && matches!(routine, Routine::Fft { inverse: true, real: true, .. })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Problem {
     Routine(SizedRoutine),

@@ -8,7 +8,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::assumed_iterations;
 use crate::machine::{self, Instruction, banks, occupancy, registers, roofline};
-use crate::plan::estimate::Estimate;
 
 /// The issue slots of a block's barrier, of a shuffle, of a division or a root, and of a special function.
 const BARRIER_ISSUE: f64 = 8.0;
@@ -22,21 +21,25 @@ const SPECIAL_CHAIN: f64 = 4.0;
 const COPY_ISSUE: f64 = 1.5;
 /// The nanoseconds of a `wgmma`'s fence, commit and wait.
 const WGMMA_LATENCY: f64 = 60.0;
+/// A kernel goes through about so many arrays at once, which share the cache.
+const STREAMS: usize = 4;
 /// The share of the shorter of a stretch's chain and its issuing that the longer does not hide.
 const UNHIDDEN: f64 = 0.3;
 
-/// What the code does not show, its traffic, its atomics and how well its accesses coalesce, is taken from the
-/// estimate.
-pub fn judge(kernel: &Kernel, estimate: &Estimate, target: &Target) -> Demand {
+/// The nanoseconds of one launch. What the code does not show, its traffic, its atomics and how well its accesses
+/// coalesce, is taken from the planner's `estimate`.
+pub fn launch_time(kernel: &Kernel, estimate: &Demand, target: &Target) -> f64 {
     let mut judge = Judge::new(kernel, &kernel.body, target);
+    judge.is_streaming = estimate.traffic > target.common_cache_bytes as f64;
     let demand = demand(kernel, judge.list(&kernel.body));
-    let needed = (judge.registers as f64).max(registers::for_values(estimate.registers));
-    let room = occupancy::resident_threads(target, needed.min(judge.available as f64)).max(kernel.block_threads.into());
+    let (block, blocks) = (f64::from(kernel.block_threads), occupancy::blocks_by_shared(target, kernel.shared_bytes()));
+    let room = occupancy::resident_threads(target, judge.registers.min(judge.available) as f64);
+    let room = room.min(estimate.resident).min(blocks as f64 * block).max(block);
     // A wave takes as long if it is not full.
     let threads = roofline::busiest(&demand, target).threads;
     let resident = threads / (threads / room).ceil();
-    let Demand { traffic, atomics, queue, .. } = estimate.demand;
-    Demand { resident, scattered: estimate.scattered, traffic, atomics, queue, ..demand }
+    let &Demand { scattered, traffic, atomics, queue, .. } = estimate;
+    roofline::launch_time(&Demand { resident, scattered, traffic, atomics, queue, ..demand }, target)
 }
 
 /// The nanoseconds that one iteration of a loop takes, and the registers that a thread could use besides those it needs
@@ -80,6 +83,8 @@ struct Judge<'a> {
     stretch: u32,
     depth: u32,
     cooperative: bool,
+    /// Whether the kernel goes through more memory than a cache holds.
+    is_streaming: bool,
     available: usize,
     /// The most that any loop holds.
     registers: usize,
@@ -101,6 +106,7 @@ impl<'a> Judge<'a> {
             replays: conflicts::find(kernel, code, target),
             ready: SecondaryMap::new(),
             cooperative: kernel.is_cooperative(),
+            is_streaming: false,
             stretch: 0,
             depth: 0,
             available,
@@ -125,7 +131,9 @@ impl<'a> Judge<'a> {
                     self.registers = self.registers.max(needed);
                     total.issued += iterations * registers::spill_issue(needed, self.available);
                     self.depth += 1;
-                    [head, body].into_iter().for_each(|list| total.add(self.list(list), iterations));
+                    let mut iteration = Cost::default();
+                    [head, body].into_iter().for_each(|list| iteration.add(self.list(list), 1.0));
+                    total.add(Cost { latency: iteration.latency.max(self.fetching(stmt)), ..iteration }, iterations);
                     self.depth -= 1;
                 }
                 Some(stmt @ Stmt::If { then, otherwise, .. }) if is_choice(stmt) => {
@@ -139,16 +147,25 @@ impl<'a> Judge<'a> {
         total
     }
 
+    /// The nanoseconds in which a loop's code arrives, if it is too long to stay in a processor's cache.
+    fn fetching(&self, stmt: &Stmt) -> f64 {
+        let mut length = 0;
+        walk(std::slice::from_ref(stmt), &mut |stmt| length += usize::from(!is_free(stmt)));
+        if length > self.target.cached_instructions { length as f64 * self.target.costs.far_instruction } else { 0.0 }
+    }
+
     /// The assembler reorders straight code, so it takes about as long as its longest chain, or as issuing it all.
     fn straight(&mut self, stmts: &[Stmt]) -> Cost {
         self.stretch += 1;
         let (mut slots, mut count, mut chain) = (0.0, 0.0, 0.0f64);
         let mut visit = |stmt: &Stmt| {
             let (issue, delay) = self.instruction(stmt);
-            let operands = stmt.uses().into_iter().map(|reg| self.ready[reg]);
+            // A load that only sets a variable has been started for a later iteration.
+            let operands = stmt.uses().into_iter().filter(|_| !is_free(stmt)).map(|reg| self.ready[reg]);
             let done =
                 operands.filter(|ready| ready.0 == self.stretch).map(|ready| ready.1).fold(0.0, f64::max) + delay;
-            stmt.defines().iter().for_each(|&reg| self.ready[reg] = (self.stretch, done));
+            let ready = done + self.miss(stmt);
+            stmt.defines().iter().for_each(|&reg| self.ready[reg] = (self.stretch, ready));
             (slots, count, chain) = (slots + issue, count + issue.min(1.0 + issue / 2.0), chain.max(done));
         };
         for stmt in stmts {
@@ -164,6 +181,14 @@ impl<'a> Judge<'a> {
         Cost { issued: slots, latency: issuing.max(chain) + UNHIDDEN * issuing.min(chain) }
     }
 
+    /// How much longer a statement takes if it loads from one of the arrays that the kernel streams through.
+    fn miss(&self, stmt: &Stmt) -> f64 {
+        let (Stmt::Load(_, address), costs) = (stmt, &self.target.costs) else { return 0.0 };
+        let is_far =
+            self.is_streaming && STREAMS * self.kernel.mems[address.mem].bytes() > self.target.common_cache_bytes;
+        if is_far { costs.far_load - costs.near_load } else { 0.0 }
+    }
+
     /// Issue slots, and nanoseconds to the result.
     fn instruction(&self, stmt: &Stmt) -> (f64, f64) {
         let costs = self.target.costs;
@@ -176,7 +201,7 @@ impl<'a> Judge<'a> {
             (issue + replays * replay.issue, latency + replays * replay.latency)
         };
         match stmt {
-            Stmt::Let(_, Expr::Const(_) | Expr::Get(_)) | Stmt::Set(..) | Stmt::Check { .. } => (0.0, 0.0),
+            _ if is_free(stmt) => (0.0, 0.0),
             Stmt::Mma(mma) => {
                 let rate = self.target.tensor_cores.map_or(1.0, |units| units.rate)
                     / if mma.mma_type.accumulator() == Ty::F64 { 2.0 } else { 1.0 };
@@ -224,6 +249,11 @@ impl<'a> Judge<'a> {
             outside.iter().map(|&reg| self.kernel.regs[reg]).chain(vars.iter().map(|&var| self.kernel.vars[var]));
         types.map(|ty| ty.bits() as usize / 32).sum()
     }
+}
+
+/// Whether a statement becomes no instruction.
+fn is_free(stmt: &Stmt) -> bool {
+    matches!(stmt, Stmt::Let(_, Expr::Const(_) | Expr::Get(_)) | Stmt::Set(..) | Stmt::Check { .. })
 }
 
 /// Whether a statement is a real branch, and not a guard round a few instructions.

@@ -34,6 +34,7 @@ pub struct Declared {
     /// What each global memory stands for.
     pub params: FxHashMap<Mem, Param>,
     pub private: Vec<Mem>,
+    pub lasting: Vec<Mem>,
     pub alternating: Vec<Alternating>,
     /// The private arrays that stand in for a nearer place, which had no room.
     pub spills: Vec<(Mem, Fallback)>,
@@ -65,6 +66,11 @@ impl<'a, 'p> Allocator<'a, 'p> {
 
     pub fn is_in_loop(&self) -> bool {
         !self.parities.is_empty()
+    }
+
+    /// Notes an array that is not filled at first.
+    pub fn leave_unfilled(&mut self, memref: &MemRef) {
+        self.declared.lasting.push(memref.mem);
     }
 
     pub fn is_buffer_of(&self, memref: &MemRef, value: Value) -> bool {

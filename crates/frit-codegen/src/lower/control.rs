@@ -88,7 +88,8 @@ impl<'a, 'p> Lowering<'a, 'p> {
         self.receive(&condition.region.params, &now);
         self.body(condition, &[]);
         self.boundary();
-        let condition = self.evaluate(condition.results[0].value, &[]);
+        let (test, condition) = (condition.results[0].value, self.evaluate(condition.results[0].value, &[]));
+        let condition = self.instance.for_whole_warp(&mut self.code, condition, self.graph.tests.contains(&test));
         self.code.b.open_loop();
         iteration(self, parity);
         let next = self.code.b.binary_imm(Binary::Xor, reg, 1);
@@ -155,6 +156,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
 
     pub(super) fn case(&mut self, stage: &'a Stage<'p>) {
         let index = self.evaluate(stage.op.operands[0], &[]);
+        let index = self.instance.for_whole_warp(&mut self.code, index, false);
         let mut carriers: Vec<Carrier> =
             stage.op.results.iter().map(|&result| self.carrier(result, None, false)).collect();
         let dying = std::mem::take(&mut self.reuse.dying);

@@ -2,7 +2,7 @@
 //! found.
 
 use frit_ir::{Op, OpKind, Place, Value};
-use frit_kernel::{Fragment, Reg, Target, Team};
+use frit_kernel::{Binary, Fragment, Reg, Target, Team};
 use frit_types::{Dims, Direction};
 
 use super::code::Code;
@@ -17,6 +17,9 @@ use crate::plan::estimate::Estimate;
 use crate::plan::labels::Labels;
 use crate::stage::Stage;
 use crate::tiling::{self, MAX_ACCUMULATORS, Sizes, Tiling};
+
+/// The vectors in a row from which a last one that is not full, and so several times as dear, matters little.
+const LONG_ROW: usize = 8;
 
 pub struct Instance<'a, 'p> {
     pub graph: &'p Graph<'p>,
@@ -43,6 +46,7 @@ pub struct Instance<'a, 'p> {
     fragments: Vec<Fragmented>,
     /// Whether a matmul's rows should each stay with one warp.
     whole_rows: bool,
+    joins_rows: bool,
 }
 
 /// Along the rows and along the columns: a matrix's size, and the warps that share it.
@@ -96,6 +100,7 @@ impl<'a, 'p> Instance<'a, 'p> {
             position: code.indices.unflatten(number, &tiles),
             fragments: vec![],
             whole_rows: false,
+            joins_rows: strategy.lanes_follow_memory && fusion.members.iter().all(|member| is_map(&member.stage)),
         };
         instance.find_fragments();
         instance
@@ -145,6 +150,26 @@ impl<'a, 'p> Instance<'a, 'p> {
         registers::spare(occupancy::registers_each(target, resident), estimate.registers as usize)
     }
 
+    /// A scalar that decides a loop or a branch, in a form that shows the assembler that no warp diverges on it. Otherwise
+    /// it writes each shuffle inside twice. A loop that each instance may leave on its own then runs while any in the
+    /// warp is active, which the idle ones would have waited for anyway.
+    pub fn for_whole_warp(&self, code: &mut Code, scalar: Reg, is_own: bool) -> Reg {
+        let warp = self.target.warp as usize;
+        // A `Grid`'s programs each go their own way, and its loops are pipelined only if their tests are plain.
+        let are_alike = !self.fusion.has_programs() && (self.count * self.threads).is_multiple_of(warp);
+        if !self.strategy.shows_convergence || self.threads == 1 || !are_alike {
+            return scalar;
+        }
+        let thread = code.b.thread();
+        let lane = code.b.binary_imm(Binary::And, thread, warp as i64 - 1);
+        let any = (self.threads.ilog2()..warp.ilog2()).filter(|_| is_own).fold(scalar, |own, bit| {
+            let partner = code.b.binary_imm(Binary::Xor, lane, 1 << bit);
+            let theirs = code.b.shuffle(own, partner, warp as u32);
+            code.b.binary(Binary::Or, own, theirs)
+        });
+        code.shuffle(any, Index::ZERO, warp)
+    }
+
     pub fn team(&self) -> Team {
         if self.threads <= self.target.warp as usize { Team::Lanes(self.threads as u32) } else { Team::Block }
     }
@@ -152,7 +177,15 @@ impl<'a, 'p> Instance<'a, 'p> {
     /// The usual distribution of an instance's part of an array. What is shaped like the accumulators of a matmul, or
     /// like one of their columns, lies as they do.
     pub fn distribution(&self, shape: &[usize]) -> Distribution {
-        self.inherited(shape).unwrap_or_else(|| self.distribute(shape, self.threads, 1))
+        let Distribution { dims, lanes, .. } = &self.distribute(shape, self.threads, 1);
+        // Where every stage goes element by element, short rows that end in part of a vector are joined.
+        let is_full = |&start: &usize| {
+            !self.joins_rows
+                || shape[start..dims.end].iter().product::<usize>().is_multiple_of(*lanes)
+                || shape[start..dims.end].iter().product::<usize>() >= LONG_ROW * lanes
+        };
+        let start = (0..=dims.start).rfind(is_full).unwrap_or(0);
+        self.inherited(shape).unwrap_or_else(|| Distribution::along(shape, start..dims.end, *lanes, 1, self.run))
     }
 
     /// Over at most `lanes` lanes.
@@ -161,7 +194,7 @@ impl<'a, 'p> Instance<'a, 'p> {
         let last = (0..shape.len())
             .rfind(|&dim| shape[dim] > 1)
             .filter(|_| self.strategy.lanes_follow_memory && distribution.lanes > 1);
-        match last.filter(|&dim| 4 * shape[dim] >= 3 * shape[dim].next_multiple_of(distribution.lanes)) {
+        match last.filter(|&dim| fills(shape[dim], distribution.lanes)) {
             Some(dim) => Distribution::along(shape, dim..dim + 1, distribution.lanes, stride, self.run),
             None => distribution,
         }
@@ -261,6 +294,15 @@ impl<'a, 'p> Instance<'a, 'p> {
         let sizes = sizes.of_part(self.graph, stage.op, &self.shape(stage.op.results[0]));
         Tiling::of(sizes, self.threads, self.whole_rows, self.target)
     }
+}
+
+/// Whether so many elements keep at least three quarters of the lanes busy.
+fn fills(count: usize, lanes: usize) -> bool {
+    4 * count >= 3 * count.next_multiple_of(lanes)
+}
+
+fn is_map(stage: &Stage) -> bool {
+    stage.op.regions.is_empty() && stage.transfers.is_empty() && stage.kept == stage.space.len()
 }
 
 fn run_length(graph: &Graph, fusion: &Fusion, target: &Target) -> usize {

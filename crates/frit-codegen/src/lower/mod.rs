@@ -139,7 +139,7 @@ pub fn lower<'p>(
 
     let Lowering { code, memory, tiles, reuse, error, .. } = lowering;
     error.map_or(Ok(()), Err)?;
-    let ((kernel, origins, findings), Declared { params, private, alternating, spills }) =
+    let ((kernel, origins, findings), Declared { params, private, lasting, alternating, spills }) =
         (code.finish(), memory.finish());
     let kernel = Kernel {
         params: params.len(),
@@ -157,6 +157,7 @@ pub fn lower<'p>(
         has_loop,
         is_phase: layout.is_phase(),
         private,
+        lasting,
         tiles,
         alternating,
         ..Draft::default()

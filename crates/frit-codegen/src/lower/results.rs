@@ -147,7 +147,9 @@ impl Lowering<'_, '_> {
             let is_in_buffers = self.fusion.inputs.contains_key(&value) && self.memory.is_buffer_of(&memref, successor);
             if is_in_buffers && self.graph.is_spare(value) {
                 self.reuse.inherited.push((successor, value));
-            } else if !self.graph.is_undefined(value) {
+            } else if self.graph.is_undefined(value) {
+                self.memory.leave_unfilled(&memref);
+            } else {
                 self.fill(&memref, &origin, &shape, &mut |this, at| this.evaluate(value, at));
             }
             memref

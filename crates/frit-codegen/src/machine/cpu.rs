@@ -36,6 +36,8 @@ const STRATEGY: Strategy = Strategy {
     guards_every_thread: false,
     lanes_follow_memory: true,
     broadcasts_totals: true,
+    shows_convergence: false,
+    knows_processors: false,
     caches_private_arrays: true,
     // More would be kept on the stack, and a loop over an array is as fast in less code.
     distributed_slots: 16,
@@ -82,6 +84,10 @@ impl Machine for Cpu {
 
     fn write_amplification(&self, _: Walk) -> f64 {
         0.0
+    }
+
+    fn atomic_spread(&self, _: Walk) -> [f64; 2] {
+        [1.0; 2]
     }
 
     fn gather_penalty(&self, _stride: Option<usize>, is_contiguous: bool, _: &Target) -> f64 {

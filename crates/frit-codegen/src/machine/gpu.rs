@@ -22,6 +22,8 @@ const STRATEGY: Strategy = Strategy {
     guards_every_thread: true,
     lanes_follow_memory: false,
     broadcasts_totals: false,
+    shows_convergence: true,
+    knows_processors: true,
     caches_private_arrays: false,
     distributed_slots: MAX_SLOTS,
     totals_together: usize::MAX,
@@ -54,7 +56,7 @@ impl Machine for Gpu {
         let (warp, line) = (target.warp as usize, target.warp as usize * if is_narrow { 2 } else { 1 });
         let Footprint { rows, span } = walk.footprint(Lanes { beside, stride, run }, warp, line);
         Requests {
-            count: (walk.elements() / run).max(1) as f64,
+            count: (walk.elements_by_longest().unwrap_or_else(|| walk.elements()) / run).max(1) as f64,
             // An address, and the access itself.
             instructions: 2.0,
             issue: LINE_ISSUE * (rows * span.div_ceil(line)) as f64,
@@ -73,6 +75,19 @@ impl Machine for Gpu {
             return 0.0;
         }
         walk.distinct() as f64 * layout.instances(axes) as f64 * (2 * SECTOR_BYTES) as f64 / run as f64
+    }
+
+    /// The cache takes a sector at a time, with as many of a warp's atomics as fall into it.
+    fn atomic_spread(&self, walk: Walk) -> [f64; 2] {
+        let (Walk { access, axes, layout }, apart) = (walk, SECTOR_BYTES / usize::from(walk.access.bytes));
+        let strides = (0..axes.len().min(AXES)).map(|axis| walk.stride(axis)).chain([access.local_stride.into()]);
+        let between_lanes = match (0..axes.len().min(AXES)).rfind(|&axis| layout.tile[axis] < axes[axis]) {
+            Some(axis) if layout.group == 1 => walk.stride(axis) * layout.tile[axis],
+            _ => walk.nearest() * layout.slots(walk.distinct()).min(RUNS[1]),
+        };
+        let spread = |stride: usize| if stride == 0 { apart } else { stride.min(apart) };
+        let least = strides.map(spread).min().unwrap_or(apart);
+        [least, spread(between_lanes).max(least)].map(|spread| spread as f64)
     }
 
     fn gather_penalty(&self, stride: Option<usize>, _is_contiguous: bool, target: &Target) -> f64 {

@@ -24,6 +24,9 @@ pub trait Machine: Sync {
     /// The further bytes of traffic if several instances share each short run of a loop's output.
     fn write_amplification(&self, walk: Walk) -> f64;
 
+    /// How many times as dear an atomic is as among neighbours: under the best layout, and under this one.
+    fn atomic_spread(&self, walk: Walk) -> [f64; 2];
+
     /// The relative cost of a read by all lanes. `stride` is between neighbouring lanes, if those read different
     /// elements, and the read `is_contiguous` if all the lanes that differ run along memory.
     fn gather_penalty(&self, stride: Option<usize>, is_contiguous: bool, target: &Target) -> f64;
@@ -58,6 +61,10 @@ pub struct Strategy {
     pub lanes_follow_memory: bool,
     /// A total is taken from one lane, because a value that is seen to be the same in all becomes a scalar.
     pub broadcasts_totals: bool,
+    /// Shuffles are cheaper where the assembler sees that the whole warp is present.
+    pub shows_convergence: bool,
+    /// The number of processors is the real one, so it tells how full the last wave of blocks is.
+    pub knows_processors: bool,
     /// A processor takes one block after another in the same memory, so the arrays of a lone thread stay in its cache.
     pub caches_private_arrays: bool,
     /// The most elements that a thread holds in registers of a value that is distributed over lanes.

@@ -1,5 +1,6 @@
 //! The time of a launch: that of the tightest of three bounds. They are the processors' instruction rate, the latency
-//! of one thread times the waves in which threads get to run, and what the memory can serve.
+//! of one thread times the waves in which threads get to run, and what the memory and the block scheduler
+//! can serve.
 
 use frit_kernel::{Demand, Target};
 
@@ -18,6 +19,7 @@ pub fn running_time(demand: &Demand, target: &Target) -> f64 {
     let memory = [
         demand.traffic / costs.bandwidth,
         threads * demand.scattered / costs.lane_rate,
+        demand.blocks as f64 * costs.block_start,
         demand.atomics / costs.atomic_rate,
         demand.queue / costs.cell_atomic_rate,
     ];
@@ -36,8 +38,9 @@ pub struct Busiest {
 }
 
 pub fn busiest(&Demand { blocks, block_threads, issue, .. }: &Demand, target: &Target) -> Busiest {
-    let [alone, shared] =
-        [blocks, blocks.div_ceil(target.processors as usize)].map(|blocks| blocks as f64 * block_threads as f64);
+    let share = (blocks as f64 / f64::from(target.processors)).max(blocks.min(1) as f64);
+    let share = if super::strategy(target).knows_processors { share.ceil() } else { share };
+    let [alone, shared] = [blocks as f64, share].map(|blocks| blocks * block_threads as f64);
     let (saved, wake) = ((alone - shared) * issue / target.costs.lane_rate, target.costs.wake);
     if saved > wake { Busiest { threads: shared, wake } } else { Busiest { threads: alone, wake: 0.0 } }
 }

@@ -52,6 +52,21 @@ impl Walk<'_> {
         }
     }
 
+    /// The same for an elementwise stage of a few long rows. The lanes run along those, so a thread has the same places
+    /// in each, and loads only once what is the same in all rows, or all along one.
+    pub fn elements_by_longest(self) -> Option<usize> {
+        let (length, distinct) = (self.access.kept.local, self.distinct());
+        let rows = self.kept() / length.max(1);
+        let is_along_rows = self.layout.group > 1 && self.access.steps == 1 && length >= self.layout.group.max(rows);
+        (is_along_rows && self.points() <= MAX_SLOTS).then(|| {
+            if self.access.distinct.local < self.layout.group {
+                distinct.min(self.points())
+            } else {
+                self.layout.slots(distinct)
+            }
+        })
+    }
+
     /// The axes along which an instance has several elements of the array.
     pub fn tiled_axes(self) -> impl Iterator<Item = usize> {
         (0..self.axes.len().min(AXES)).filter(move |&axis| self.layout.tile[axis] > 1 && self.stride(axis) > 0)

@@ -48,7 +48,7 @@ fn remove_boundaries(stmts: &mut Vec<Stmt>) {
     stmts.iter_mut().flat_map(Stmt::children_mut).for_each(remove_boundaries);
 }
 
-fn has_boundary(stmt: &Stmt) -> bool {
+pub fn has_boundary(stmt: &Stmt) -> bool {
     matches!(stmt, Stmt::Barrier(_)) || stmt.children().flatten().any(has_boundary)
 }
 

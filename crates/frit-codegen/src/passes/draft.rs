@@ -28,6 +28,8 @@ pub struct Draft {
     pub is_phase: bool,
     /// Arrays that nothing reads after the kernel.
     pub private: Vec<Mem>,
+    /// Those that start with any contents, so that a loop may carry them although nothing outside it touches them.
+    pub lasting: Vec<Mem>,
     /// The shared arrays in which matmuls stage their operands. They cannot be spilled.
     pub tiles: Vec<Mem>,
     pub alternating: Vec<Alternating>,
@@ -67,6 +69,7 @@ impl fmt::Display for Draft {
         let alternating = self.alternating.iter().map(|Alternating { mem, depth }| format!("{mem}: {depth}"));
         let lists = [
             ("private", listed(&self.private)),
+            ("lasting", listed(&self.lasting)),
             ("tiles", listed(&self.tiles)),
             ("alternating", listed(alternating)),
             ("pipelined", listed(&self.pipelined)),
@@ -98,6 +101,7 @@ impl FromStr for Draft {
                 "has_loop" => draft.has_loop = true,
                 "is_phase" => draft.is_phase = true,
                 "private" => draft.private = mems(lexer)?,
+                "lasting" => draft.lasting = mems(lexer)?,
                 "tiles" => draft.tiles = mems(lexer)?,
                 "alternating" => draft.alternating = lexer.list("[", "]", alternating)?,
                 "pipelined" => draft.pipelined = mems(lexer)?,

@@ -14,6 +14,7 @@ mod pipeline;
 mod poll;
 mod prefetch;
 mod prune;
+mod reuse;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -66,6 +67,7 @@ const PASSES: &[Pass] = &[
     required(Round::Allocate, "prune", |draft, _| prune::prune(draft)),
     // Before allocation, because it multiplies the size of tiles.
     optional(Round::Allocate, "software-pipeline", pipeline::pipeline),
+    optional(Round::Allocate, "reuse-shared", reuse::reuse_shared),
     required(Round::Allocate, "allocate-shared", shared::allocate),
     // Before spilling, after which an array of one block would look like one of the whole grid.
     required(Round::Synchronise, "place-barriers", barriers::place_barriers),

@@ -22,8 +22,8 @@ const TILE_BUFFERS: usize = 3;
 /// A chunk waits for its copies, for the other warps' copies, and for the other warps' reads.
 const WAITS_PER_CHUNK: f64 = 3.0;
 
-/// Lowering makes a loop of more points than these, with about so many copies of its body.
-const MAX_UNROLLED_POINTS: usize = 4 * MAX_SLOTS;
+/// Lowering makes a loop of so many times as many points as a thread can hold, with about so many copies of its body.
+const UNROLLED_POINTS: usize = 4;
 const ROLLED_COPIES: f64 = 8.0;
 /// It also makes a loop of the rounds of many results, beyond about so much code.
 const MAX_COMBINING_CODE: f64 = 500.0;
@@ -91,7 +91,7 @@ pub fn estimate(tally: &Tally, axes: &[usize], layout: &Layout, target: &Target)
                 estimator.hand_over(entry, extent, bytes, is_passed_on)
             }
             (None, Item::Access(access)) => estimator.access(entry, &access),
-            (None, Item::Atomics { extent, cells }) => estimator.atomics(entry, extent, cells),
+            (None, Item::Atomics { access, cells }) => estimator.atomics(entry, &access, cells),
         }
     }
     estimator.finish(!tilings.is_empty())
@@ -119,6 +119,7 @@ struct Sums {
     code: f64,
     traffic: f64,
     atomics: f64,
+    avoidable_atomics: f64,
     queue: f64,
     /// The registers of all carries, of the widest other value, and of the most accumulators.
     carried: f64,
@@ -145,7 +146,8 @@ impl Estimator<'_> {
     fn work(&mut self, entry: &Entry, extent: Extent) {
         let slots = self.layout.slots(self.layout.count(extent));
         self.sums.instructions += entry.runs * slots as f64;
-        self.sums.code += entry.copies * if slots <= MAX_UNROLLED_POINTS { slots as f64 } else { ROLLED_COPIES };
+        let held = if self.layout.group > 1 { machine::strategy(self.target).distributed_slots } else { MAX_SLOTS };
+        self.sums.code += entry.copies * if slots <= UNROLLED_POINTS * held { slots as f64 } else { ROLLED_COPIES };
     }
 
     fn combine(&mut self, entry: &Entry, kept: Extent, steps: Extent, by_rows: bool) {
@@ -224,9 +226,12 @@ impl Estimator<'_> {
         sums.code += copies * 2.0 * if requests <= MAX_SLOTS as f64 { requests } else { ROLLED_COPIES };
     }
 
-    fn atomics(&mut self, entry: &Entry, extent: Extent, cells: usize) {
-        let count = entry.runs * self.layout.count(extent) as f64 * self.instances as f64;
-        self.sums.atomics += count;
+    fn atomics(&mut self, entry: &Entry, access: &Access, cells: usize) {
+        let count = entry.runs * self.layout.count(access.kept) as f64 * self.instances as f64;
+        let [least, spread] =
+            machine::of(self.target).atomic_spread(Walk { access, axes: self.axes, layout: self.layout });
+        self.sums.atomics += count * spread;
+        self.sums.avoidable_atomics += count * (spread - least);
         self.sums.queue = self.sums.queue.max(count / cells.max(1) as f64);
     }
 
@@ -273,12 +278,13 @@ impl Estimator<'_> {
             issue: instructions + sums.extra_issue,
             latency: instructions * target.costs.instruction + sums.waiting,
             traffic: sums.traffic,
+            atomics: sums.avoidable_atomics,
             ..Demand::default()
         };
         let Sums { code, scattered, atomics, queue, .. } = sums;
         let handicap = if tally.has_loop { layout.handicap(axes, tally.has_programs.then_some(code)) } else { 1.0 };
         let time = target.costs.launch + price(code, target) + roofline::running_time(&demand, target) * handicap;
-        // Every plan has the same atomics, though only those on a buffer are counted, so they do not decide between plans.
+        // Every plan has the same atomics, though only those on a buffer are counted, so only their spread decides.
         let demand = Demand { atomics, queue, ..demand };
         Estimate { time, demand, scattered, code, work: threads as f64 * instructions, registers: values }
     }

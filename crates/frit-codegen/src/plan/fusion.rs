@@ -40,6 +40,14 @@ pub struct Fusion<'p> {
     pub stitched: Option<&'p Dims>,
     /// The most promising first. There are several only for a finished fusion with a loop.
     pub layouts: Vec<(Layout, Estimate)>,
+    pub rivals: Vec<Rival>,
+}
+
+/// The estimates of a loop in a fusion that could have stayed on the host.
+pub struct Rival {
+    pub stage: u32,
+    pub in_kernel: f64,
+    pub on_host: f64,
 }
 
 /// A stage that wants a kernel.
@@ -215,6 +223,13 @@ impl<'p> Fusion<'p> {
         } else if self.members.len() > 1 {
             self.layouts = vec![search.best(&self.tally, &self.axes)];
         }
+    }
+
+    /// The loop that may be faster on the host after all, now that the kernel's code has been `judged`.
+    pub fn outrun(&self, judged: f64) -> Option<u32> {
+        let longest = self.rivals.iter().max_by(|a, b| a.in_kernel.total_cmp(&b.in_kernel))?;
+        let time = longest.in_kernel * judged / self.estimate().time;
+        (time > super::HOST_MARGIN * longest.on_host).then_some(longest.stage)
     }
 
     /// Its best layout as a phase, if it can be one. Programs that wait for each other must not take turns on a

@@ -20,7 +20,7 @@ use frit_kernel::{Fallback, Remark, Target};
 use rustc_hash::FxHashMap;
 
 pub use self::fusion::Fusion;
-use self::fusion::{Request, Trial, stitched_shape};
+use self::fusion::{Request, Rival, Trial, stitched_shape};
 use self::search::Search;
 
 use self::phases::{Phases, Weigher};
@@ -37,8 +37,9 @@ use crate::stage::{self, Stage};
 const MAX_CODE: f64 = 4000.0;
 const MAX_LOOP_CODE: f64 = 40000.0;
 /// How much faster the host must promise to be. Estimates of loop kernels miss what stays in registers between stages.
-/// That is no concern round a loop of many iterations, which is a kernel either way.
-const HOST_MARGIN: f64 = 1.5;
+/// That is no concern round a loop of many iterations, which is a kernel either way, or where each iteration moves
+/// more than any cache holds.
+pub const HOST_MARGIN: f64 = 1.5;
 /// How much faster a kernel of phases must promise to be: than a kernel with one layout, for the same reason, and than
 /// the host, whose launches overlap in a replayed graph. It follows [`HOST_MARGIN`], and is not measured.
 const PHASE_MARGIN: f64 = 1.5;
@@ -80,7 +81,8 @@ pub struct Plan<'p> {
     pub region: &'p Region,
     /// In the order in which they run.
     pub nodes: Vec<Node<'p>>,
-    time: f64,
+    /// The estimate in nanoseconds, with the price of its code and without calls to libraries.
+    pub time: f64,
 }
 
 impl Node<'_> {
@@ -101,11 +103,11 @@ impl Node<'_> {
 }
 
 impl<'p> Plan<'p> {
-    /// Its kernels at any depth, in order. A loop's body comes before its condition, which is never run if it is
-    /// counted.
-    pub fn fusions<'a>(&'a self, graph: &Graph) -> Vec<&'a Fusion<'p>> {
+    /// Its kernels at any depth, in order, each with about how often it runs. A loop's body comes before its
+    /// condition, which is never run if it is counted.
+    pub fn fusions<'a>(&'a self, graph: &Graph) -> Vec<(&'a Fusion<'p>, f64)> {
         let inside = |node: &'a Node<'p>| match node {
-            Node::Kernel(fusion) => vec![&**fusion],
+            Node::Kernel(fusion) => vec![(&**fusion, 1.0)],
             Node::Host(host) => {
                 let Host { op, regions, .. } = &**host;
                 let run = match (&op.kind, &regions[..]) {
@@ -113,7 +115,8 @@ impl<'p> Plan<'p> {
                     (OpKind::While, [condition, body]) => vec![body, condition],
                     _ => regions.iter().collect(),
                 };
-                run.into_iter().flat_map(|plan| plan.fusions(graph)).collect()
+                let fusions = run.into_iter().flat_map(|plan| plan.fusions(graph));
+                fusions.map(|(fusion, runs)| (fusion, runs * graph.region_runs(op))).collect()
             }
         };
         self.nodes.iter().flat_map(inside).collect()
@@ -226,10 +229,13 @@ impl<'p> Planner<'_, 'p> {
         }
 
         let Alone { mut fusion, trial: alone, sink } = self.alone(&stage);
-        let mut time = alone.estimate.time;
+        let (mut time, mut rival) = (alone.estimate.time, None);
         if !stage.bodies.is_empty() {
             if self.limit(&stage) == Some(0) {
                 return self.add_host(stage, self.on_host(op), Obstacle::Oversized);
+            }
+            if stage.number().is_some_and(|number| self.options.outrun.contains(&number)) {
+                return self.add_host(stage, self.on_host(op), Obstacle::Outrun);
             }
             if alone.estimate.code > MAX_LOOP_CODE {
                 return self.add_host(stage, self.on_host(op), Obstacle::TooMuchCode);
@@ -237,18 +243,26 @@ impl<'p> Planner<'_, 'p> {
             if alone.buffers > self.max_buffers() {
                 return self.add_host(stage, self.on_host(op), Obstacle::TooManyArrays);
             }
-            let least_on_host = self.iterations(op) * self.search.target.costs.launch;
+            let least_on_host = self.graph.region_runs(op) * self.search.target.costs.launch;
             if time > least_on_host && self.options.group.is_none() {
                 let on_host = self.on_host(op);
                 let is_outer =
                     stage.bodies.iter().flat_map(|body| &body.stages).any(|inner| self.is_long_loop(inner.op));
-                if on_host.time * if is_outer { 1.0 } else { HOST_MARGIN } < time {
+                tracing::trace!(
+                    "a loop is estimated at {:.1} us, and at {:.1} us on the host",
+                    time / 1e3,
+                    on_host.time / 1e3
+                );
+                let is_in_memory =
+                    alone.estimate.demand.traffic > self.graph.region_runs(op) * self.graph.cache_bytes as f64;
+                if on_host.time * if is_outer || is_in_memory { 1.0 } else { HOST_MARGIN } < time {
                     return self.add_host(stage, on_host, Obstacle::Slower);
                 }
                 if let Some(phases) = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, time)) {
                     let remark = remarks::in_phases(self.graph, alone.part(&fusion.axes), &stage);
                     return self.add_node(stage, on_host, Some(phases), Some(remark), None);
                 }
+                rival = stage.number().map(|stage| Rival { stage, in_kernel: time, on_host: on_host.time });
             }
         }
         if sink {
@@ -264,6 +278,7 @@ impl<'p> Planner<'_, 'p> {
                 (fusion.boundary, fusion.limit) = (boundary, self.limit(&stage));
                 self.record(&stage, self.nodes.len(), sink);
                 fusion.add(stage, alone);
+                fusion.rivals.extend(rival);
                 return self.nodes.push(Node::Kernel(Box::new(fusion)));
             }
         };
@@ -271,6 +286,7 @@ impl<'p> Planner<'_, 'p> {
         if let Node::Kernel(fusion) = &mut self.nodes[node] {
             fusion.limit = fusion.limit.into_iter().chain(limit).min();
             fusion.add(stage, trial);
+            fusion.rivals.extend(rival);
         }
     }
 
@@ -430,13 +446,6 @@ impl<'p> Planner<'_, 'p> {
         }
     }
 
-    fn iterations(&self, op: &Op) -> f64 {
-        match op.kind {
-            OpKind::While => self.graph.iterations(op),
-            _ => 1.0 / op.regions.len().max(1) as f64,
-        }
-    }
-
     fn is_long_loop(&self, op: &Op) -> bool {
         op.kind == OpKind::While && self.graph.iterations(op) >= MANY_ITERATIONS
     }
@@ -447,9 +456,9 @@ impl<'p> Planner<'_, 'p> {
         let (all, round_trip) =
             (regions.iter().map(|plan| plan.time).sum::<f64>(), self.search.target.costs.round_trip);
         let time = match op.kind {
-            OpKind::While if self.graph.counter(op).is_some() => self.iterations(op) * regions[1].time,
-            OpKind::While => self.iterations(op) * (all + round_trip),
-            OpKind::Case => self.iterations(op) * all + round_trip,
+            OpKind::While if self.graph.counter(op).is_some() => self.graph.region_runs(op) * regions[1].time,
+            OpKind::While => self.graph.region_runs(op) * (all + round_trip),
+            OpKind::Case => self.graph.region_runs(op) * all + round_trip,
             _ => 0.0,
         };
         OnHost { regions, time }
@@ -471,7 +480,9 @@ impl<'p> Planner<'_, 'p> {
     }
 
     fn add_host(&mut self, stage: Stage<'p>, on_host: OnHost<'p>, obstacle: Obstacle) {
-        let launched = || self.weigher().of_loop(stage.op, &on_host.regions).map_or(0.0, |total| total.time);
+        // Where the host waits in each iteration, its launches cannot run ahead.
+        let margin = if self.graph.counter(stage.op).is_some() { 1.0 } else { PHASE_MARGIN };
+        let launched = || self.weigher().of_loop(stage.op, &on_host.regions).map_or(0.0, |total| margin * total.time);
         let phases = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, launched()));
         let remark = (stage.op.kind == OpKind::While).then(|| remarks::on_host(&stage, obstacle, phases));
         self.add_node(stage, on_host, phases, remark, obstacle.fallback());

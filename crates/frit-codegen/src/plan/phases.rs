@@ -34,6 +34,7 @@ pub struct Phases {
 pub struct Total {
     /// Nanoseconds of running alone.
     pub time: f64,
+    pub traffic: f64,
     pub code: f64,
     pub fusions: usize,
     pub follows_data: bool,
@@ -43,6 +44,7 @@ impl Sum for Total {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
         parts.fold(Self::default(), |a, b| Self {
             time: a.time + b.time,
+            traffic: a.traffic + b.traffic,
             code: a.code + b.code,
             fusions: a.fusions + b.fusions,
             follows_data: a.follows_data || b.follows_data,
@@ -107,7 +109,8 @@ impl Weigher<'_, '_> {
             None => (0.0, if is_counted { 0.0 } else { target.costs.round_trip }),
         };
         let time = once + self.graph.iterations(op) * (iteration.time + each);
-        Some(Total { time, follows_data: iteration.follows_data || !is_counted, ..iteration })
+        let traffic = self.graph.iterations(op) * iteration.traffic;
+        Some(Total { time, traffic, follows_data: iteration.follows_data || !is_counted, ..iteration })
     }
 
     fn of_plan(&self, plan: &Plan) -> Option<Total> {
@@ -124,7 +127,13 @@ impl Weigher<'_, '_> {
                 let estimate = if is_phase { fusion.as_phase(&self.search)?.1 } else { fusion.estimate() };
                 let start = if is_phase { 0.0 } else { target.costs.launch };
                 let time = start + roofline::running_time(&estimate.demand, target);
-                Some(Total { time, code: estimate.code, fusions: 1, follows_data: fusion.follows_data() })
+                Some(Total {
+                    time,
+                    traffic: estimate.demand.traffic,
+                    code: estimate.code,
+                    fusions: 1,
+                    follows_data: fusion.follows_data(),
+                })
             }
             Node::Host(inner) => match (&inner.op.kind, inner.phases) {
                 (_, Some(Phases { total, .. })) if !is_phase => {

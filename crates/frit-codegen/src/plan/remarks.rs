@@ -19,6 +19,8 @@ pub enum Obstacle {
     TooMuchCode,
     TooManyArrays,
     Slower,
+    /// The same, but only its lowered code showed that.
+    Outrun,
     Requested,
     Oversized,
     /// A kernel that runs the programs of a `Grid` runs nothing else.
@@ -72,7 +74,9 @@ impl fmt::Display for Boundary {
             }
             Self::Refused(Obstacle::Phases) => "a loop that runs in phases is fused with nothing else",
             Self::Refused(Obstacle::Requested) => "fusion is turned off",
-            Self::Refused(Obstacle::Slower | Obstacle::HostOnly) => "separate kernels are estimated to be faster",
+            Self::Refused(Obstacle::Slower | Obstacle::Outrun | Obstacle::HostOnly) => {
+                "separate kernels are estimated to be faster"
+            }
         })
     }
 }
@@ -119,6 +123,9 @@ pub fn on_host(stage: &Stage, obstacle: Obstacle, phases: Option<Phases>) -> Rem
         Obstacle::Requested if phases.is_some() => ("an option asks for that".into(), None),
         Obstacle::Requested => ("an option keeps it from being fused".into(), None),
         Obstacle::Oversized => ("as one kernel it overflowed the registers or memory of a processor".into(), None),
+        Obstacle::Outrun => {
+            ("as one kernel with one layout it would mostly wait, for barriers or for room on a processor".into(), None)
+        }
         Obstacle::Slower => {
             let points = |inner: &&&Stage| inner.space.iter().product::<usize>();
             let op = stages.iter().max_by_key(points).map_or(stage.op, |inner| inner.op);

@@ -46,7 +46,7 @@ pub enum Item {
     Access(Access),
     /// Atomics on a buffer of so many cells.
     Atomics {
-        extent: Extent,
+        access: Access,
         cells: usize,
     },
     /// The entry's matmul, where it is done in tiles.
@@ -238,12 +238,14 @@ impl Tallier<'_> {
     }
 
     fn write(&mut self, value: Value, space: &[usize], labels: Labels, strides: frit_types::Dims, runs: f64) {
-        self.add(self.access(value, space, space.len(), labels, &strides, Flow::Out), runs, 1.0);
+        self.add(Item::Access(self.access(value, space, space.len(), labels, &strides, Flow::Out)), runs, 1.0);
     }
 
     fn atomics(&mut self, stage: &Stage, labels: Labels, runs: f64) {
         let cells = self.labeller.graph.elements(stage.op.operands[0]);
-        self.add(Item::Atomics { extent: self.extent(labels, &stage.space, |_| true), cells }, runs, 1.0);
+        let (value, space) = (stage.op.operands[0], &stage.space);
+        let access = self.access(value, space, space.len(), labels, &stage_strides(stage), Flow::Out);
+        self.add(Item::Atomics { access, cells }, runs, 1.0);
     }
 
     fn add(&mut self, item: Item, runs: f64, each: f64) {
@@ -330,14 +332,14 @@ impl Tallier<'_> {
         let points: f64 = (0..space.len()).filter(|&dim| read.strides[dim] > 0).map(|dim| space[dim] as f64).product();
         let bytes = runs * read.times * points * graph.dtype(read.value).bytes() as f64;
         let access = Entry {
-            item: self.access(
+            item: Item::Access(self.access(
                 read.value,
                 space,
                 kept,
                 labels,
                 &read.strides,
                 if read.dynamic || runs <= 1.0 { Flow::In } else { Flow::Invariant },
-            ),
+            )),
             runs: runs * read.times,
             copies: read.times,
             matmul: self.matmul,
@@ -353,14 +355,14 @@ impl Tallier<'_> {
         labels: Labels,
         strides: &[usize],
         flow: Flow,
-    ) -> Item {
+    ) -> Access {
         let near = |dim: usize| strides[dim].min(FAR) as u8;
         let along = |dim: usize| strides[dim].saturating_mul(self.local(labels, space, dim)).min(FAR) as u8;
         let unlabelled = (0..space.len()).filter(|&dim| strides[dim] > 0 && self.local(labels, space, dim) > 1);
         let distinct = self.extent(labels, space, |dim| strides[dim] > 0);
         // Where a program's block lies is not known, and it is likely to follow that of the program before.
         let apart = if self.tally.has_programs { distinct.local.min(FAR) as u8 } else { 0 };
-        Item::Access(Access {
+        Access {
             kept: self.extent(labels, space, |dim| dim < kept),
             steps: space[kept..].iter().product(),
             distinct,
@@ -368,7 +370,7 @@ impl Tallier<'_> {
             local_stride: unlabelled.map(near).min().unwrap_or(0),
             bytes: self.labeller.graph.dtype(value).bytes() as u8,
             flow,
-        })
+        }
     }
 }
 

@@ -11,13 +11,13 @@
 mod order;
 mod write;
 
-use frit_ir::{Op, OpKind, Program};
+use frit_ir::{Op, OpKind, Program, Value};
 use rustc_hash::FxHashSet;
 
 pub use self::order::expanded;
 use self::write::Writer;
 use crate::access;
-use crate::graph::{Graph, Splits, simple_combiner};
+use crate::graph::{Graph, Splits, is_view, simple_combiner};
 use crate::tiling::{self, Sizes};
 
 /// About how many independent pieces a large device needs, if a thread takes each, and if a block does.
@@ -49,6 +49,9 @@ const ENOUGH_TERMS: usize = 8 * TILE;
 /// Pieces of a multiple of this many elements can be read with wide loads, which matters from the second length on.
 const WIDE: usize = 8;
 const WIDE_MATTERS: usize = 64;
+
+/// The most ops that are looked through for an array in memory, which keeps the time linear.
+const MAX_OUTER_OPS: usize = 64;
 
 /// The fewest elements worth stitching, the lengths of their rows, and the most that one piece has.
 const MIN_STITCHED: usize = 1 << 19;
@@ -136,7 +139,7 @@ fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>) -> Optio
 fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
     let (results, shape) = (graph.elements(*op.results.first()?), graph.shape(*op.operands.first()?));
     match &op.kind {
-        OpKind::Reduce { dims } => reduction_cut(shape, dims),
+        OpKind::Reduce { dims } => reduction_cut(shape, dims, is_outer(graph, op.operands[0])),
         OpKind::Dot(_) => {
             let terms = access::reduced(graph, op);
             cut_among(&terms, sum_pieces(results, terms.iter().product(), results <= FEW_RESULTS)?)
@@ -146,11 +149,33 @@ fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
     }
 }
 
-fn reduction_cut(shape: &[usize], dims: &[usize]) -> Option<Cut> {
+/// Whether an array is computed from much smaller ones alone. It then has no order in memory for lanes to follow.
+fn is_outer(graph: &Graph, array: Value) -> bool {
+    let (mut pending, mut seen) = (vec![array], FxHashSet::default());
+    while let Some(value) = pending.pop() {
+        if graph.elements(value) * THREAD_LENGTH <= graph.elements(array) || !seen.insert(value) {
+            continue;
+        }
+        match graph.definition(value).filter(|_| seen.len() <= MAX_OUTER_OPS) {
+            Some(Op { kind: OpKind::Constant(literal), .. }) if literal.splat().is_none() => return false,
+            Some(op) if is_view(&op.kind) || op.kind.is_elementwise() || is_thin_matmul(graph, op) => {
+                pending.extend(&op.operands)
+            }
+            _ => return false,
+        }
+    }
+    true
+}
+
+fn is_thin_matmul(graph: &Graph, op: &Op) -> bool {
+    matches!(op.kind, OpKind::Dot(_)) && access::reduced(graph, op).iter().product::<usize>() <= SHORT
+}
+
+fn reduction_cut(shape: &[usize], dims: &[usize], has_no_order: bool) -> Option<Cut> {
     let sizes =
         |is_reduced: bool| (0..shape.len()).filter(move |dim| dims.contains(dim) == is_reduced).map(|dim| shape[dim]);
     let by_rows = (0..shape.len()).rfind(|&dim| shape[dim] > SHORT).is_some_and(|dim| dims.contains(&dim));
-    let mut pieces = sum_pieces(sizes(false).product(), sizes(true).product(), by_rows)?;
+    let mut pieces = sum_pieces(sizes(false).product(), sizes(true).product(), by_rows || has_no_order)?;
     // The first pass leaves alone the dimensions before the one that is cut, so they are pieces too.
     for (which, size) in sizes(true).enumerate() {
         if size >= pieces {

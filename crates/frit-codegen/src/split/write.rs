@@ -37,7 +37,7 @@ impl Writer<'_> {
         let pieces: Values = arrays.iter().zip(initial).map(pieces).collect();
         let partial = self.reduce_like(op, &pieces, smallvec![last]);
         let dims: Dims = dims.iter().copied().filter(|&dim| dim != last).collect();
-        match reduction_cut(&self.types[partial[0]].shape, &dims) {
+        match reduction_cut(&self.types[partial[0]].shape, &dims, false) {
             Some(cut) => {
                 self.reduce(&Op { operands: [&partial[..], initial].concat().into(), ..op.clone() }, &dims, cut)
             }

@@ -6,6 +6,7 @@
 //!
 //! Stages are found from the end of the region, by passing symbolic coordinates from each root to its operands.
 
+mod calls;
 pub mod print;
 mod weight;
 
@@ -14,7 +15,8 @@ use frit_types::{Dims, Loc};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
-use self::weight::{light_values, op_cost};
+pub use self::weight::outer_values;
+use self::weight::{Light, is_short_sum, light_values, op_cost};
 use crate::access::{self, Reader, Update, Window};
 use crate::graph::{Graph, is_view};
 use crate::index::{Coords, Index, Indices, Kind, Range};
@@ -25,6 +27,8 @@ use crate::tiling::Sizes;
 const SHORT: usize = 4;
 /// Values of this many elements are worth some repeated work to keep them out of memory.
 const LARGE: usize = 1 << 16;
+/// A row that takes a quarter of the registers of a processor.
+const LONGEST_HELD_ROW: usize = 1 << 14;
 /// Limits on what one stage inlines, which bound the size of a kernel and the lowering's recursion.
 const MAX_CODE: f64 = 1200.0;
 const MAX_DEPTH: u32 = 300;
@@ -142,7 +146,7 @@ pub fn on_host<'p>(graph: &'p Graph<'p>, region: &'p Region) -> Body<'p> {
 
 fn stages<'p>(graph: &'p Graph<'p>, region: &'p Region, host: bool) -> Body<'p> {
     let split = |op: &'p Op| op.results.first().and_then(|first| graph.splits.ops.get(first)).filter(|_| host);
-    let ops = if host { split::expanded(graph, region) } else { region.ops.iter().collect() };
+    let ops = if host { calls::gathered(graph, split::expanded(graph, region)) } else { region.ops.iter().collect() };
     let mut finder = Finder {
         graph,
         host,
@@ -190,7 +194,7 @@ struct Finder<'p> {
     open: Vec<usize>,
     /// Values that must have a stage of their own.
     stored: FxHashSet<Value>,
-    light: FxHashSet<Value>,
+    light: FxHashMap<Value, Light>,
     /// The demand that is being passed on.
     current: Demand,
     unknowns: FxHashMap<(Value, Coords), u64>,
@@ -253,6 +257,8 @@ impl<'p> Finder<'p> {
             return false;
         }
         let repeats = demands.iter().map(|demand| self.evaluations(demand, elements)).sum::<f64>() / elements as f64;
+        let is_light = |light: &Light| !(light.only_beside_memory() && self.stays_in_registers(demands));
+        let is_cheap = repeats <= 1.0 || repeats <= MAX_REPEATS && self.light.get(&value).is_some_and(is_light);
         match op.kind {
             OpKind::DynamicSlice => true,
             // A CPU stages no tiles, and would gather a strided one again for each row of a matmul.
@@ -270,14 +276,20 @@ impl<'p> Finder<'p> {
             OpKind::Concatenate { .. } => repeats <= MAX_REPEATS / op.operands.len() as f64 || repeats <= 1.0,
             OpKind::Gather(_) | OpKind::Bitcast => repeats <= 1.0,
             OpKind::Reduce { .. } | OpKind::Dot(_) | OpKind::ReduceWindow { .. } => {
-                elements >= LARGE
-                    && repeats <= 1.0
-                    && access::reduced(self.graph, op).iter().product::<usize>() <= SHORT
+                is_cheap && is_short_sum(self.graph, op)
             }
-            ref kind => {
-                kind.is_elementwise() && (repeats <= 1.0 || repeats <= MAX_REPEATS && self.light.contains(&value))
-            }
+            ref kind => is_cheap && kind.is_elementwise(),
         }
+    }
+
+    /// Whether a value is wanted only by reductions of the same rows, which one block can hold between them.
+    fn stays_in_registers(&self, demands: &[Demand]) -> bool {
+        demands.iter().all(|demand| {
+            let Stage { op, space, kept, .. } = &self.stages[demand.stage];
+            matches!(op.kind, OpKind::Reduce { .. })
+                && (demand.at.len(), &demand.at) == (space.len(), &demands[0].at)
+                && space[*kept..].iter().product::<usize>() <= LONGEST_HELD_ROW
+        })
     }
 
     /// Whether an index is found without dividing.

@@ -117,10 +117,13 @@ pub fn empty(grid: Grid) -> Kernel {
     grid.kernel(Builder::new(grid.target))
 }
 
-pub fn multiply_adds(grid: Grid, chains: usize, steps: usize) -> Kernel {
+/// A step takes each chain `length` further.
+pub fn multiply_adds(grid: Grid, chains: usize, length: usize, steps: usize) -> Kernel {
     let mut b = Builder::new(grid.target);
     let (initial, half) = (unknowns(&mut b, Cell::F32, chains), b.float(Ty::F32, 0.5));
-    grid.repeat(b, steps, &initial, |b, _, state| state.into_iter().map(|x| b.fma(x, half, half)).collect())
+    grid.repeat(b, steps, &initial, |b, _, state| {
+        (0..length).fold(state, |state, _| state.into_iter().map(|x| b.fma(x, half, half)).collect())
+    })
 }
 
 pub fn shuffles(grid: Grid, steps: usize) -> Kernel {

@@ -20,6 +20,8 @@ use crate::kernels::Grid;
 /// microbenchmark has as many as fit in the patience.
 const ROUNDS: usize = 25;
 const PATIENCE: Duration = Duration::from_millis(200);
+/// Enough independent instructions that none waits for another.
+const CHAINS: usize = 8;
 /// Neighbouring links of a chain of loads are in different lines of any cache.
 const LINK_CELLS: usize = 64;
 
@@ -65,7 +67,7 @@ impl<'a> Bench<'a> {
         show("launch, ns", launch, costs.launch);
         // A block is long enough that the processor which launches the kernel cannot take the others' blocks too.
         let busy = |grid| {
-            let module = self.load(kernels::multiply_adds(grid, 1, self.repeats(1 << 15)))?;
+            let module = self.load(kernels::multiply_adds(grid, 1, 1, self.repeats(1 << 15)))?;
             self.time(self.repeats(100), || self.launch(&*module))
         };
         show(
@@ -73,6 +75,8 @@ impl<'a> Bench<'a> {
             busy(Grid { blocks: self.target.processors, ..self.warp() })? - busy(self.warp())?,
             costs.wake,
         );
+        let blocks = self.step(1 << 16, |blocks| kernels::empty(Grid { blocks: blocks as u32, ..self.warp() }))?;
+        show("block_start, ns", blocks, costs.block_start);
         let read_back = || self.launch(&*empty).and_then(|()| self.device.download(self.buffers[1].ptr(), &mut [0]));
         show("round_trip, ns", self.time(calls, read_back)? - launch, costs.round_trip);
         Ok(())
@@ -80,8 +84,13 @@ impl<'a> Bench<'a> {
 
     fn latencies(&self) -> Result<()> {
         let (Target { costs, own_cache_bytes, common_cache_bytes, .. }, warp) = (self.target.clone(), self.warp());
-        let chain = self.step(1 << 16, |steps| kernels::multiply_adds(warp, 1, steps))?;
+        let chain = self.step(1 << 16, |steps| kernels::multiply_adds(warp, 1, 1, steps))?;
         show("instruction, each waiting for the last, ns", chain, costs.instruction);
+        if self.target.cached_instructions < usize::MAX {
+            let length = self.repeats(3 * self.target.cached_instructions / 2).div_ceil(CHAINS * kernels::UNROLLED);
+            let step = self.step(1 << 8, |steps| kernels::multiply_adds(warp, CHAINS, length, steps))?;
+            show("far_instruction, ns", step / (CHAINS * length) as f64, costs.far_instruction);
+        }
         show("shuffle, ns", self.step(1 << 16, |steps| kernels::shuffles(warp, steps))?, costs.shuffle);
         let barriers = |team| self.step(1 << 13, |steps| kernels::barriers(self.block_each(), team, steps));
         show("block_barrier, ns", barriers(Team::Block)?, costs.block_barrier);
@@ -101,10 +110,9 @@ impl<'a> Bench<'a> {
     }
 
     fn rates(&self) -> Result<()> {
-        const CHAINS: usize = 8;
         let (costs, full, processors) = (self.target.costs, self.full(), f64::from(self.target.processors));
         let threads = f64::from(full.blocks * full.threads) / processors;
-        let step = self.step(1 << 18, |steps| kernels::multiply_adds(full, CHAINS, steps))?;
+        let step = self.step(1 << 18, |steps| kernels::multiply_adds(full, CHAINS, 1, steps))?;
         show("lane_rate, instructions/ns", threads * CHAINS as f64 / step, costs.lane_rate);
 
         let bytes = self.buffers[0].bytes();

@@ -145,6 +145,17 @@ fn scale<'s>(x: Val<'s>, fields: Val<'s>) -> Val<'s> {
     x * format.power_of_two(half) * format.power_of_two(fields - half)
 }
 
+/// The same bits, for a positive `x`. A CPU is slow over a product that underflows, as many in a softmax do. So where the
+/// result `is_subnormal`, it is rounded on top of the least normal number, whose bits are then taken away.
+fn scale_without_underflow<'s>(x: Val<'s>, fields: Val<'s>, is_subnormal: impl FnOnce() -> Val<'s>) -> Val<'s> {
+    if x.has_special_functions() {
+        return scale(x, fields);
+    }
+    let (format, half) = (Format::of(x), fields >> 1);
+    let floor = is_subnormal().select(x.like(format.least_normal()), 0.0);
+    ((x * format.power_of_two(half)).fma(format.power_of_two(fields - half), floor).bits() - floor.bits()).float()
+}
+
 pub(crate) fn exp(x: Val) -> Val {
     let format = Format::of(x);
     if in_hardware(x) {
@@ -161,7 +172,8 @@ pub(crate) fn exp(x: Val) -> Val {
     let (n, fields) = nearest(x, LOG2_E.0, 2 * format.bias);
     let (high, low) = LN_2.parts(x);
     let r = n.fma(-low, n.fma(-high, x));
-    scale(EXP.at(r).fma(r, 1.0).fma(r, 1.0), fields)
+    let least = (1 - format.bias) as f64 * LN_2.0;
+    scale_without_underflow(EXP.at(r).fma(r, 1.0).fma(r, 1.0), fields, || x.lt(least - 0.01))
 }
 
 pub(crate) fn exp2(x: Val) -> Val {
@@ -173,7 +185,7 @@ pub(crate) fn exp2(x: Val) -> Val {
     let limit = pick(x, 250.0, 2000.0);
     let x = clamp(x, -limit, limit);
     let (n, fields) = nearest(x, 1.0, 2 * Format::of(x).bias);
-    scale(EXP2.at(x - n).fma(x - n, 1.0), fields)
+    scale_without_underflow(EXP2.at(x - n).fma(x - n, 1.0), fields, || x.lt((1 - Format::of(x).bias) as f64))
 }
 
 pub(crate) fn flushed_exp2(x: Val) -> Val {

@@ -35,7 +35,7 @@ pub(crate) fn flash_attention(program: Program, context: &Context) -> Program {
         return program;
     }
     let (survey, mut plans) = (Survey::of(&program), vec![]);
-    let body = reorder(&survey, &program.body, context.least_scores, &mut plans);
+    let body = reorder(&survey, &program.body, context, &mut plans);
     if plans.is_empty() {
         return program;
     }
@@ -53,15 +53,16 @@ pub(crate) fn flash_attention(program: Program, context: &Context) -> Program {
 
 /// A region without its scores, in an order where each sink follows all that its pass needs. The sinks still name the
 /// scores, so it is fit only to be rewritten.
-fn reorder(survey: &Survey, region: &Region, least: usize, plans: &mut Vec<FlashPlan>) -> Region {
-    let families = family::find(survey, region, least).into_iter();
+fn reorder(survey: &Survey, region: &Region, context: &Context, plans: &mut Vec<FlashPlan>) -> Region {
+    let families = family::find(survey, region, context.least_scores).into_iter();
     let found: Vec<FlashPlan> = families.map(|family| FlashPlan::of(region, family)).collect();
     let order = Sorter::sort(region, &found);
     plans.extend(found.into_iter().filter(|_| order.is_some()));
     let copy = |position: usize| {
         let op = &region.ops[position];
         let inner = |(k, inner): (usize, &Region)| match (&op.kind, k) {
-            (OpKind::While, 1) | (OpKind::Case, _) => reorder(survey, inner, least, plans),
+            (OpKind::While, _) if !context.streams_in_loops => inner.clone(),
+            (OpKind::While, 1) | (OpKind::Case, _) => reorder(survey, inner, context, plans),
             _ => inner.clone(),
         };
         let regions = op.regions.iter().enumerate().map(inner).collect();

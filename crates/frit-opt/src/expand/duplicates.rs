@@ -10,6 +10,12 @@ use smallvec::smallvec;
 use crate::builder::Builder;
 use crate::fold::{Access, encode};
 
+/// So many atomics on one cell take as long as about ten launches, at the rate that an H100 does them.
+const CROWD: usize = 1 << 15;
+/// How far ahead an update looks for its own index: within a run, and beyond rows of several lengths. Each is a
+/// multiple of the widest load.
+const PROBES: [usize; 3] = [4, 172, 7412];
+
 /// The indices of an overwriting scatter, with each that a later update repeats moved out of bounds.
 pub(super) fn last_writers(b: &mut Builder, access: &Access) -> Value {
     let turns = turns(b, access);
@@ -74,8 +80,30 @@ fn last_turns(b: &mut Builder, access: &Access, turns: Value) -> Value {
     let indexing = Indexing { window_dims: smallvec![], collapsed, index_map, array_batch, index_batch };
     let (sizes, dtype) = (kept.iter().map(|&dim| access.array[dim]).collect::<Dims>(), b.dtype(turns));
     let (table, maximum) = (b.splat(ArrayType::new(dtype, &sizes), 0), b.combiner(BinaryOp::Maximum, dtype));
-    let table = b.scatter(&[table], access.indices, &[turns], indexing.clone(), false, maximum)[0];
+    let contenders = without_repeated(b, access);
+    let table = b.scatter(&[table], contenders, &[turns], indexing.clone(), false, maximum)[0];
     b.gather(table, access.indices, indexing, &b.shape(turns))
+}
+
+/// The indices, with each that one of a few later updates repeats moved out of bounds. Atomics on one cell take turns,
+/// and programs send all the updates that they do not want to one spare place. Few of those are then left.
+fn without_repeated(b: &mut Builder, access: &Access) -> Value {
+    let (shape, index_dims) = (b.shape(access.indices), access.index_dims());
+    let longest = access.listed_dims().into_iter().max_by_key(|&dim| access.windows[index_dims[dim]]);
+    let Some(dim) = longest.filter(|&dim| shape[dim] >= CROWD) else { return access.indices };
+    let (columns, mut is_kept) = (access.columns(b), None);
+    let position = b.iota(DType::I64, &b.shape(columns[0]), dim);
+    for distance in PROBES {
+        let [mut differs] = b.formula([position], |[position]| [position.ge((shape[dim] - distance) as i64)]);
+        for &column in &columns {
+            let later = b.slice_along(column, dim, distance..shape[dim]);
+            let later = b.pad_after(later, &b.shape(column));
+            [differs] = b.formula([differs, column, later], |[differs, own, later]| [differs | own.ne(later)]);
+        }
+        is_kept = Some(is_kept.map_or(differs, |is_kept| b.binary(BinaryOp::And, is_kept, differs)));
+    }
+    let is_kept = is_kept.map(|is_kept| b.reshape(is_kept, &shape[..shape.len() - 1]));
+    is_kept.map_or(access.indices, |is_kept| only(b, access, is_kept))
 }
 
 /// Compares each update with every other of its batch.
@@ -98,12 +126,18 @@ fn by_pairs(b: &mut Builder, access: &Access, turns: Value) -> Value {
 
 /// An index that is out of bounds already is skipped whether or not it seems to be the last.
 fn only_last(b: &mut Builder, access: &Access, turns: Value, last: Value) -> Value {
-    let (is_last, shape) = (b.compare(Direction::Eq, last, turns), b.shape(access.indices));
-    let is_last = b.broadcast(is_last, &(0..shape.len() - 1).collect::<Dims>(), &shape);
+    let is_last = b.compare(Direction::Eq, last, turns);
+    only(b, access, is_last)
+}
+
+/// The indices, with all but some moved out of bounds.
+fn only(b: &mut Builder, access: &Access, is_kept: Value) -> Value {
+    let shape = b.shape(access.indices);
+    let is_kept = b.broadcast(is_kept, &(0..shape.len() - 1).collect::<Dims>(), &shape);
     let is_signed = b.dtype(access.indices).class() == Class::Signed;
     let indices = if is_signed { access.indices } else { b.convert(access.indices, DType::I64) };
     let nowhere = b.full_like(indices, -1.0);
-    b.select(is_last, indices, nowhere)
+    b.select(is_kept, indices, nowhere)
 }
 
 /// For each update: whether its window lies inside the array.

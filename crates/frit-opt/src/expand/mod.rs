@@ -2,6 +2,7 @@
 
 mod duplicates;
 mod gather;
+mod inverted;
 mod long_sums;
 mod routines;
 mod scatter;

@@ -12,6 +12,7 @@ use frit_types::{ArrayType, BinaryOp, Class, DType, Direction, UnaryOp};
 use smallvec::smallvec;
 
 use super::duplicates::{last_writers, merge};
+use super::inverted;
 use crate::builder::Builder;
 use crate::fold::{Access, Range, splat_bits};
 use crate::survey::simple_combiner;
@@ -58,6 +59,11 @@ pub(super) fn scatter(
     }
     if unique {
         return None;
+    }
+    if let (&[array], &[update], true) = (arrays, updates, aligned && fills_the_rest && b.can_apply(combiner))
+        && let Some(gathered) = inverted::scatter(b, access, [array, update], combiner)
+    {
+        return Some(smallvec![gathered]);
     }
 
     if combiner.results[..] == combiner.params[arrays.len()..] {
