@@ -13,6 +13,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from support import normal
 
+import frit
+
 KEEP_EXTREME = jax.checkpoint_policies.save_only_these_names("extreme")
 CHUNKS = 2
 
@@ -101,10 +103,65 @@ def test_an_unrolled_scan_with_a_rest_makes_the_operands_again(dtype):
 )
 def test_logits_that_are_cut_into_other_pieces_meet_their_maximum(rows, terms, columns, dtype):
     def hits(x, w):
-        peak = lax.optimization_barrier((x @ w.reshape(-1, terms).T).max(-1))
+        peak = (x @ w.reshape(-1, terms).T).max(-1)
         return lax.map(lambda w: (x @ w.T == peak[:, None]).any(-1), w).any(0)
 
     with jax.enable_x64(dtype == "float64"):
         assert jax.jit(hits)(
             normal(rows, terms, dtype=dtype), normal(CHUNKS, columns // CHUNKS, terms, dtype=dtype)
         ).all()
+
+
+def unit(x):
+    return x * lax.rsqrt((x * x).sum(-1, keepdims=True))
+
+
+LOGITS = {
+    "scaled and shifted": lambda x, w: (x @ w.T) * 0.37e7 + w[:, 0],
+    "cosines": lambda x, w: unit(x) @ (unit(w) * 1e9).T,
+    "distances": lambda x, w: -((x[:, None] - w) ** 2).sum(-1) * 1e6,
+}
+EXTREMES = {
+    "max": lambda z: z.max(-1),
+    "logsumexp": lambda z: jax.nn.logsumexp(z, -1),
+    "top_k": lambda z: lax.top_k(z, 2)[0][:, 0],
+    "argmax": lambda z: jnp.take_along_axis(z, z.argmax(-1)[:, None], -1)[:, 0],
+    "segments": lambda z: jax.ops.segment_max(z.ravel(), jnp.arange(z.size) // z.shape[1], len(z)),
+    "window": lambda z: lax.reduce_window(z, -jnp.inf, lax.max, (1, z.shape[1]), (1, 1), "VALID")[:, 0],
+}
+
+
+@pytest.mark.parametrize("shape", [(6, 40, 24), pytest.param((64, 600, 64), marks=pytest.mark.devices("cpu", "gpu"))])
+@pytest.mark.parametrize("logits", LOGITS)
+@pytest.mark.parametrize("extreme", EXTREMES)
+def test_any_extreme_of_the_whole_cancels_against_rows_that_are_computed_again(extreme, logits, shape):
+    def largest_weights(x, w):
+        peaks = EXTREMES[extreme](LOGITS[logits](x, w))
+        pairs = x.reshape(-1, 2, x.shape[1]), peaks.reshape(-1, 2, 1)
+        return lax.map(lambda pair: jnp.exp(LOGITS[logits](pair[0], w) - pair[1]).max(-1), pairs)
+
+    rows, terms, columns = shape
+    np.testing.assert_allclose(jax.jit(largest_weights)(normal(rows, terms), normal(columns, terms)), 1, rtol=1e-6)
+
+
+@pytest.mark.devices("sim", "gpu")
+def test_what_only_follows_from_a_softmax_is_no_extreme():
+    def after(xs, w):
+        h = lax.scan(lambda h, x: (jax.nn.softmax(h @ w + x), None), xs[0], xs)[0]
+        return jnp.exp(jnp.tanh(xs[0] @ w) @ w - h[:, :1])
+
+    plan = frit.explain(after, *(jax.ShapeDtypeStruct(shape, "f") for shape in [(200, 1024, 128), (128, 128)]))
+    assert all("mma" in kernel.code for kernel in plan.kernels if "dot" in kernel.name), plan
+
+
+def test_a_softmax_over_segments_cancels_against_its_saved_maxima():
+    segments = np.arange(144) // 24
+
+    def weighted(v, x, w):
+        logits = LOGITS["distances"](x, w).ravel()
+        peaks = checkpoint_name(lax.stop_gradient(jax.ops.segment_max(logits, segments, 6)), "extreme")
+        return (jnp.exp(logits - peaks[segments]) * v).sum()
+
+    step = jax.jit(jax.value_and_grad(jax.checkpoint(weighted, policy=KEEP_EXTREME)))
+    _, weights = step(np.ones(144, "f"), normal(6, 40), normal(24, 40))
+    np.testing.assert_array_equal(weights.reshape(6, 24).max(-1), 1)

@@ -1,5 +1,5 @@
 //! Finds the *logits* of a program: the `x` of `exp(x - m)`, `exp(m - x)` or `x == m`, where `m` is repeated along a
-//! dimension.
+//! dimension or by a gather.
 //!
 //! That `m` is an extreme or a `logsumexp` of `x`, perhaps of another copy of it: `jax.checkpoint` and custom gradients
 //! save `m` and compute `x` again. If the copies round differently, the exponential magnifies the difference, by e^64
@@ -48,7 +48,7 @@ pub(crate) fn find(survey: &Survey, region: &Region) -> FxHashSet<Value> {
 }
 
 /// Some values, and all that they follow from element by element.
-pub(crate) fn with_sources(survey: &Survey, mut pending: Vec<Value>) -> FxHashSet<Value> {
+fn with_sources(survey: &Survey, mut pending: Vec<Value>) -> FxHashSet<Value> {
     let mut found = FxHashSet::default();
     while let Some(value) = pending.pop() {
         if found.insert(value)
@@ -91,7 +91,8 @@ fn is_negated(survey: &Survey, value: Value) -> bool {
 }
 
 fn is_repeated(survey: &Survey, value: Value) -> bool {
-    survey.definition(value).filter(|op| is_rearrangement(&op.kind)).is_some_and(|op| {
+    let moves = |op: &&Op| is_rearrangement(&op.kind) || matches!(op.kind, OpKind::Gather(_));
+    survey.definition(value).filter(moves).is_some_and(|op| {
         survey.types[op.operands[0]].elements() < survey.types[value].elements() || is_repeated(survey, op.operands[0])
     })
 }

@@ -67,7 +67,6 @@ impl DType {
         }
     }
 
-    /// The size of an element in memory.
     /// The stored bits of the mantissa of `bf16`, `f16`, `f32` or `f64`.
     pub fn fraction_bits(self) -> u32 {
         match self {
@@ -78,6 +77,7 @@ impl DType {
         }
     }
 
+    /// The size of an element in memory.
     pub fn bytes(self) -> usize {
         self.bits().div_ceil(8) as usize
     }

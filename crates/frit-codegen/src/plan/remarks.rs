@@ -110,9 +110,11 @@ pub fn on_host(stage: &Stage, obstacle: Obstacle, phases: Option<Phases>) -> Rem
             Some(inner) if let OpKind::Grid { author, .. } = inner.op.kind => {
                 (format!("it holds {}", kernel_of(author)), Some(inner.op))
             }
-            Some(inner) if inner.op.kind == OpKind::Barrier => {
-                ("no kernel crosses its optimization barrier (from `jax.checkpoint`, perhaps)".into(), Some(inner.op))
-            }
+            Some(inner) if inner.op.kind == OpKind::Barrier => (
+                "no kernel crosses its optimization barrier (from `jax.checkpoint` or for a saved maximum, perhaps)"
+                    .into(),
+                Some(inner.op),
+            ),
             Some(inner) if let OpKind::Call(call) = &inner.op.kind => {
                 (format!("its `{}` is a call to {}", call.problem.name(), call.library), Some(inner.op))
             }

@@ -1,18 +1,23 @@
 //! Makes [twins](super::twins) give the same bits, however their neighbours differ.
 //!
-//! Arithmetic is kept from being contracted or widened. A matmul sums in a fixed order, unless all its twins would be the
-//! same call to a library. Those, and all other sums, stand between barriers, where each is planned as its twins are.
+//! Arithmetic is kept from being contracted or widened. A matmul or a sum adds its terms in a fixed order, unless all its
+//! twins would be the same call to a library. Those, and the other kinds of sum, stand between barriers, where each is
+//! planned as its twins of the same shape are.
 
 use frit_ir::{DotDims, Op, OpKind, Precision, Program, REPEATABLE_TERMS, Value, Values};
-use frit_types::{ArrayType, BinaryOp, DType};
+use frit_types::{ArrayType, BinaryOp, DType, Dims};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-use super::twins::{self, Signature, Twins};
+use super::twins::{self, Twins, is_selection};
 use crate::builder::Builder;
+use crate::fold::encode;
 use crate::rewrite::{Rewriter, rewrite};
-use crate::survey::{Survey, any_op, is_extreme};
+use crate::survey::{Survey, any_op, simple_combiner};
 use crate::{Context, calls, logits, widen};
+
+/// The most terms of a reduction in one chain, which keeps it as accurate as any other.
+const CHAIN: usize = 512;
 
 /// If an op is among several twins, the later kind wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,7 +28,7 @@ enum Pin {
 }
 
 pub(crate) fn pin_copies(program: Program, context: &Context) -> Program {
-    if !any_op(&program.body, is_extreme) {
+    if !any_op(&program.body, is_selection) {
         return program;
     }
     let (survey, mut pins) = (Survey::of(&program), FxHashMap::<Value, Pin>::default());
@@ -39,6 +44,7 @@ pub(crate) fn pin_copies(program: Program, context: &Context) -> Program {
     rewrite(&program, &|rewriter, op| match (pins.get(op.results.first()?)?, &op.kind) {
         (Pin::Rounded, _) => Some(rounded(rewriter, op)),
         (Pin::Repeatable, OpKind::Dot(dims)) => Some(repeatable(rewriter, op, dims)),
+        (Pin::Repeatable, OpKind::Reduce { dims }) => Some(repeatable_sum(rewriter, op, dims)),
         _ => Some(isolated(rewriter, &survey, op)),
     })
 }
@@ -46,9 +52,12 @@ pub(crate) fn pin_copies(program: Program, context: &Context) -> Program {
 fn choose(survey: &Survey, twins: &Twins, context: &Context) -> Option<Pin> {
     let op = twins[0];
     let is_float = |value: &Value| survey.types[*value].dtype.is_float();
-    let are_alike = || twins.iter().all(|other| Signature::of(survey, other) == Signature::of(survey, op));
+    let types = |op: &Op| Vec::from_iter(op.operands.iter().chain(&op.results).map(|&value| &survey.types[value]));
+    let are_alike = || twins.iter().all(|other| other.kind == op.kind && types(other) == types(op));
+    let adds = |op: &&Op| simple_combiner(&op.regions[0]) == Some(BinaryOp::Add);
     match op.kind {
-        _ if !op.results.iter().any(is_float) || is_extreme(op) => None,
+        _ if !op.results.iter().any(is_float) || is_selection(op) => None,
+        OpKind::Reduce { .. } if twins.iter().all(adds) => Some(Pin::Repeatable),
         OpKind::Dot(_) if !is_float(&op.operands[0]) => None,
         OpKind::Dot(_) if are_alike() && calls::suits_a_library(survey, op, context) => Some(Pin::Isolated),
         OpKind::Dot(_) => Some(Pin::Repeatable),
@@ -101,6 +110,31 @@ fn repeatable(rewriter: &mut Rewriter, op: &Op, dims: &DotDims) -> Values {
     let dims = DotDims { precision: Precision::Highest, repeatable: true, ..dims.clone() };
     let matmul = in_chains(b, &dims, operands, &ty.with_dtype(wide));
     smallvec![b.convert(matmul, ty.dtype)]
+}
+
+/// A sum as matmuls with ones, each of which takes a chain of the terms that are left.
+fn repeatable_sum(rewriter: &mut Rewriter, op: &Op, dims: &[usize]) -> Values {
+    let (ty, operands) = (rewriter.types(&op.results).remove(0), rewriter.values(&op.operands));
+    let (b, wide) = (&mut rewriter.b, if ty.dtype == DType::F64 { DType::F64 } else { DType::F32 });
+    let (shape, rank) = (b.shape(operands[0]), ty.rank());
+    let order: Dims = (0..shape.len()).filter(|dim| !dims.contains(dim)).chain(dims.iter().copied()).collect();
+    let with = |last: &[usize]| [&ty.shape[..], last].concat();
+    let (terms, mut count) = (b.transpose(operands[0], &order), dims.iter().map(|&dim| shape[dim]).product::<usize>());
+    let mut terms = b.convert(terms, wide);
+    while count > 1 {
+        let (length, chains) = (count.min(CHAIN), count.div_ceil(CHAIN));
+        let row = b.reshape(terms, &with(&[count]));
+        let padded = b.pad_after(row, &with(&[chains * length]));
+        let ones = b.splat(ArrayType::new(wide, &[length]), encode(wide, 1.0));
+        let factors = [b.reshape(padded, &with(&[chains, length])), ones];
+        let contracting = [smallvec![rank + 1], smallvec![0]];
+        let dims = DotDims { batch: Default::default(), contracting, precision: Precision::Highest, repeatable: true };
+        (terms, count) = (b.op(OpKind::Dot(Box::new(dims)), &factors, ArrayType::new(wide, &with(&[chains]))), chains);
+    }
+    let (total, initial) = (b.reshape(terms, &ty.shape), b.convert(operands[1], wide));
+    let initial = b.broadcast(initial, &[], &ty.shape);
+    let total = b.binary(BinaryOp::Add, total, initial);
+    smallvec![b.convert(total, ty.dtype)]
 }
 
 /// Halves a matmul's terms until each part may be added in one chain.

@@ -1,114 +1,123 @@
-//! Finds the ops that a program may run twice: on the way to a saved extreme, and again on the way to the logits that
-//! meet it. *Twins* are alike in kind and in types, which needs no proof that they get the same operands.
+//! Finds the ops that a program may run twice: on the way to an extreme, and again on the way to the logits that meet it.
+//!
+//! Both ways are followed back one sum at a time, until they join or differ. *Twins* are ops of one kind that are as many
+//! sums back. They may have other shapes, since a custom gradient may cut the logits into other pieces, and nothing proves
+//! that they get the same operands.
 
 use frit_ir::{Op, OpKind, Value};
-use frit_types::{ArrayType, DType};
+use frit_types::{BinaryOp, DType, UnaryOp};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::logits::{self, Shift};
-use crate::survey::{Survey, is_extreme, is_rearrangement};
+use crate::logits::Shift;
+use crate::survey::{Survey, simple_combiner};
 
 /// Ops whose results should have the same bits if their operands have.
 pub(super) type Twins<'p> = Vec<&'p Op>;
 
 pub(super) fn find<'p>(survey: &Survey<'p>, shift: &Shift) -> Vec<Twins<'p>> {
-    let Some(origin) = origin(survey, shift.by) else { return vec![] };
-    let first = ancestors(survey, shift.by, |_| false);
-    let reduced: Vec<Value> = first.values().filter(|op| is_extreme(op)).map(|op| op.operands[0]).collect();
-    if reduced.is_empty() {
-        return vec![];
-    }
-    let mut second =
-        ancestors(survey, shift.logits, |op| op.kind == OpKind::Barrier || first.contains_key(&op.results[0]));
-
-    // Other passes leave the logits' own arithmetic as it is written.
-    let mut last_sums = vec![];
-    for value in logits::with_sources(survey, vec![shift.logits]) {
-        last_sums.extend(second.remove(&value).filter(|op| matches!(op.kind, OpKind::Dot(_) | OpKind::Reduce { .. })));
-    }
-    let earlier = second.into_values().filter(|_| origin == Origin::Residual);
-    let mut groups: FxHashMap<Signature, [Twins; 2]> = FxHashMap::default();
-    for op in earlier.chain(last_sums.iter().copied()) {
-        groups.entry(Signature::of(survey, op)).or_default()[1].push(op);
-    }
-    for &op in first.values() {
-        groups.entry(Signature::of(survey, op)).and_modify(|[firsts, _]| firsts.push(op));
-    }
-    groups.retain(|_, [firsts, _]| !firsts.is_empty());
-
-    // A custom gradient may cut the logits into other pieces than the forward pass did.
-    let sources = logits::with_sources(survey, reduced);
-    let recut = last_sums.iter().filter(|op| !groups.contains_key(&Signature::of(survey, op))).filter_map(|&op| {
-        let sum = terms(survey, op)?;
-        let firsts = sources.iter().filter_map(|value| first.get(value).copied());
-        let twins: Twins = firsts.filter(|other| terms(survey, other) == Some(sum)).chain([op]).collect();
-        (twins.len() > 1).then_some(twins)
-    });
-    recut.chain(groups.values().map(|copies| copies.concat())).collect()
-}
-
-#[derive(PartialEq, Eq, Hash)]
-pub(super) struct Signature<'p> {
-    kind: &'p OpKind,
-    types: Vec<&'p ArrayType>,
-}
-
-impl<'p> Signature<'p> {
-    pub fn of(survey: &Survey<'p>, op: &'p Op) -> Self {
-        Self {
-            kind: &op.kind,
-            types: op.operands.iter().chain(&op.results).map(|&value| &survey.types[value]).collect(),
+    let (mut first, mut second) = (selected_from(survey, shift.by), vec![shift.logits]);
+    let (mut seen, mut found) = (FxHashSet::default(), vec![]);
+    while !first.is_empty() && !second.is_empty() {
+        let firsts = back_to_sums(survey, first, &mut seen, |_| true);
+        // What has been saved has kept its bits.
+        let seconds = back_to_sums(survey, second, &mut seen, |op| op.kind != OpKind::Barrier);
+        let mut kinds: FxHashMap<Kind, [Twins; 2]> = FxHashMap::default();
+        for (copy, ops) in [firsts, seconds].into_iter().enumerate() {
+            ops.into_iter().for_each(|op| kinds.entry(Kind::of(survey, op)).or_default()[copy].push(op));
         }
-    }
-}
-
-/// How many terms a matmul adds for each element, and their type.
-fn terms(survey: &Survey, op: &Op) -> Option<(usize, DType)> {
-    let OpKind::Dot(dims) = &op.kind else { return None };
-    let left = &survey.types[op.operands[0]];
-    Some((dims.contracting[0].iter().map(|&dim| left.shape[dim]).product(), left.dtype))
-}
-
-/// The ops that a value follows from, with all that is in their loops and branches, each by its first result.
-fn ancestors<'p>(survey: &Survey<'p>, value: Value, stops: impl Fn(&Op) -> bool) -> FxHashMap<Value, &'p Op> {
-    let (mut pending, mut found) = (vec![value], FxHashMap::default());
-    while let Some(value) = pending.pop() {
-        let Some(op) = survey.definition(value).filter(|op| !stops(op)) else { continue };
-        if op.kind == OpKind::Barrier {
-            pending.extend(op.results.iter().zip(&op.operands).find(|pair| *pair.0 == value).map(|pair| pair.1));
-        } else if found.insert(op.results[0], op).is_none() {
-            let inside = op.regions.iter().filter(|_| matches!(op.kind, OpKind::While | OpKind::Case));
-            pending.extend(op.operands.iter().chain(inside.flat_map(|region| &region.results)));
+        let is_sum_of = |copy: usize, ops: &[Twins; 2]| ops[copy].first().is_some_and(|op| is_sum(op));
+        let has_sums = kinds.values().any(|ops| is_sum_of(1, ops));
+        kinds.retain(|_, ops| ops.iter().all(|ops| !ops.is_empty()));
+        [first, second] = [0, 1].map(|copy| {
+            let sums = kinds.values().filter(|ops| is_sum_of(copy, ops)).flat_map(|ops| &ops[copy]);
+            sums.flat_map(|op| op.operands.iter().copied()).collect()
+        });
+        if !(found.is_empty() && has_sums && second.is_empty()) {
+            found.extend(kinds.values().map(|ops| ops.concat()));
         }
     }
     found
 }
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Origin {
-    /// The result of a loop or a branch.
-    Control,
-    /// What `jax.checkpoint` or a scan has kept for a backward pass, which makes the logits' operands again too.
-    Residual,
+#[derive(PartialEq, Eq, Hash)]
+struct Kind<'p> {
+    name: &'static str,
+    /// Of an op that is no sum.
+    kind: Option<&'p OpKind>,
+    terms: usize,
+    dtype: Option<DType>,
 }
 
-/// Where a small array comes from, unless it is from a reduction on this side of all barriers and loops.
-fn origin(survey: &Survey, value: Value) -> Option<Origin> {
-    let (mut pending, mut seen, mut origin) = (vec![value], FxHashSet::default(), None);
+impl<'p> Kind<'p> {
+    fn of(survey: &Survey, op: &'p Op) -> Self {
+        let ty = op.operands.first().map(|&operand| &survey.types[operand]);
+        let dims = match &op.kind {
+            OpKind::Dot(dims) => &dims.contracting[0][..],
+            OpKind::Reduce { dims } => dims,
+            OpKind::Scan { dim, .. } => std::slice::from_ref(dim),
+            _ => &[],
+        };
+        let terms = ty.map_or(1, |ty| dims.iter().map(|&dim| ty.shape[dim]).product());
+        Self { name: op.kind.name(), kind: (!is_sum(op)).then_some(&op.kind), terms, dtype: ty.map(|ty| ty.dtype) }
+    }
+}
+
+/// Whether an op picks among its elements: an extreme of any kind, the place of one, or a sort.
+pub(super) fn is_selection(op: &Op) -> bool {
+    let is_extreme = || matches!(simple_combiner(&op.regions[0]), Some(BinaryOp::Maximum | BinaryOp::Minimum));
+    match op.kind {
+        OpKind::Reduce { .. } => op.results.len() > 1 || is_extreme(),
+        OpKind::ReduceWindow { .. } | OpKind::Scan { .. } | OpKind::Scatter { .. } => is_extreme(),
+        _ => matches!(op.kind, OpKind::Sort { .. }),
+    }
+}
+
+/// Whether the order of an op's roundings depends on the plan.
+fn is_sum(op: &Op) -> bool {
+    use OpKind::*;
+    matches!(op.kind, Dot(_) | Reduce { .. } | ReduceWindow { .. } | Scan { .. } | Routine { .. }) && !is_selection(op)
+}
+
+/// The arrays from which a value has been selected. It may since have been moved, scaled and added to.
+fn selected_from(survey: &Survey, value: Value) -> Vec<Value> {
+    let (mut pending, mut seen, mut arrays) = (vec![value], FxHashSet::default(), vec![]);
     while let Some(value) = pending.pop() {
         let Some(op) = survey.definition(value).filter(|_| seen.insert(value)) else { continue };
-        match &op.kind {
-            OpKind::Reduce { .. } => return None,
-            OpKind::Barrier | OpKind::DynamicSlice | OpKind::Gather(_) => origin = Some(Origin::Residual),
-            // Such as the rows that an unrolled scan leaves over.
-            OpKind::Slice { .. } if survey.definition(op.operands[0]).is_some_and(|op| op.kind == OpKind::While) => {
-                origin = Some(Origin::Residual)
-            }
-            OpKind::While | OpKind::Case => origin = origin.or(Some(Origin::Control)),
-            kind if kind.is_elementwise() || is_rearrangement(kind) => pending.extend(&op.operands),
-            OpKind::Slice { .. } | OpKind::Concatenate { .. } => pending.extend(&op.operands),
-            _ => {}
+        let is_bent = matches!(op.kind, OpKind::Unary(unary) if unary != UnaryOp::Negate);
+        if is_selection(op) {
+            arrays.extend(&op.operands);
+        } else if !is_sum(op) && !is_bent {
+            pending.extend(sources(op, value));
         }
     }
-    origin
+    arrays
+}
+
+/// The new ops that some values follow from, as far back as the first sums.
+fn back_to_sums<'p>(
+    survey: &Survey<'p>,
+    mut pending: Vec<Value>,
+    seen: &mut FxHashSet<Value>,
+    crosses: impl Fn(&Op) -> bool,
+) -> Vec<&'p Op> {
+    let mut found = vec![];
+    while let Some(value) = pending.pop() {
+        let Some(op) = survey.definition(value).filter(|op| crosses(op) && seen.insert(value)) else { continue };
+        found.push(op);
+        if !is_sum(op) {
+            pending.extend(sources(op, value));
+        }
+    }
+    found
+}
+
+/// What one result of an op is made of.
+fn sources(op: &Op, result: Value) -> Vec<Value> {
+    let k = op.results.iter().position(|&other| other == result).unwrap_or(0);
+    match op.kind {
+        OpKind::Barrier => vec![op.operands[k]],
+        OpKind::While => vec![op.operands[k], op.regions[1].results[k]],
+        OpKind::Case => op.regions.iter().map(|branch| branch.results[k]).collect(),
+        _ => op.operands.to_vec(),
+    }
 }
