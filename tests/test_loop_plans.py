@@ -64,7 +64,7 @@ def sinkhorn(x, y):
     return lax.fori_loop(0, 6, step, (x[:, 0], y[:, 0], 0.0))
 
 
-@on_a_gpu
+@pytest.mark.devices("sim")  # Where memory is much faster, as on an H200, it pays to store them.
 def test_distances_between_many_points_are_never_stored(tmp_path):
     frit.explain(jax.jit(sinkhorn, compiler_options={"frit_dump": str(tmp_path)}), f32(4096, 3), f32(4096, 3))
     (schedule,) = tmp_path.glob("*/schedule.txt")

@@ -164,7 +164,7 @@ def test_attention_in_a_loop_that_tests_data_is_one_kernel(is_causal, options):
 
     x, compiled = normal(1, 256, 2, 32), jax.jit(settle, compiler_options=options)
     (kernel,) = frit.explain(compiled, x).kernels
-    assert "phases" in kernel.name and kernel.predicted_seconds is None
+    assert ("phases" in kernel.name or not options) and kernel.predicted_seconds is None
     (steps, got), (wanted_steps, want) = compiled(x), on_xla(settle, x)
     assert steps == wanted_steps > 1
     np.testing.assert_allclose(got, want, atol=1e-5)

@@ -45,7 +45,7 @@ def network(state, weights):
 
 
 @pytest.mark.devices("sim", "gpu")
-@pytest.mark.parametrize("shared", [0, 256])
+@pytest.mark.parametrize("shared", [0, 64])
 @pytest.mark.parametrize(("width", "hidden"), [(8, 600), (300, 40)])
 def test_each_block_of_a_grid_keeps_its_own_copy_of_a_spilled_array(shared, width, hidden):
     shapes = (width, hidden), (hidden, width)

@@ -82,9 +82,18 @@ pub fn schedule(
     })
 }
 
-/// The nanoseconds that a program's plan is estimated to take, without its calls to libraries. Nothing is lowered.
-pub fn estimate(program: &Program, target: &Target, options: &Options) -> f64 {
-    with_graph(program, target, options, |graph, body| plan::plan(graph, body, target, options).time)
+/// What is known of a program's plan before anything is lowered.
+pub struct Outlook {
+    /// In nanoseconds, without calls to libraries.
+    pub time: f64,
+    pub host_loops: usize,
+}
+
+pub fn outlook(program: &Program, target: &Target, options: &Options) -> Outlook {
+    with_graph(program, target, options, |graph, body| {
+        let plan = plan::plan(graph, body, target, options);
+        Outlook { time: plan.time, host_loops: plan.host_loops() }
+    })
 }
 
 fn with_graph<T>(

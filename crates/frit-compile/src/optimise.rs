@@ -26,12 +26,16 @@ pub fn optimise(job: &Job) -> Result<Program> {
         return Ok(open);
     }
     let (whole, target) = (run(job, Loops::Whole, &Dump::default())?, job.pool.device().target());
-    let estimate = |program| guarded(format_args!("planning"), || Ok(frit_codegen::estimate(program, target, options)));
-    match job.clock.time("schedule", || [&open, &whole].map(estimate)) {
-        [Ok(streamed), Ok(stored)] if stored < streamed && job.dump.is_wanted() => run(job, Loops::Whole, &job.dump),
-        [Ok(streamed), Ok(stored)] if stored < streamed => Ok(whole),
-        // A fault of the planner is met again, and dealt with, when the program is scheduled.
-        _ => Ok(open),
+    let outlook = |program| guarded(format_args!("planning"), || Ok(frit_codegen::outlook(program, target, options)));
+    // A fault of the planner is met again, and dealt with, when the program is scheduled.
+    let [Ok(streamed), Ok(stored)] = job.clock.time("schedule", || [&open, &whole].map(outlook)) else {
+        return Ok(open);
+    };
+    // Where a loop launches kernels either way, storing its scores has nothing to offer.
+    match stored.host_loops < streamed.host_loops && stored.time < streamed.time {
+        false => Ok(open),
+        true if job.dump.is_wanted() => run(job, Loops::Whole, &job.dump),
+        true => Ok(whole),
     }
 }
 

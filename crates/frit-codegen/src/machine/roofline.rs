@@ -19,7 +19,8 @@ pub fn running_time(demand: &Demand, target: &Target) -> f64 {
     let memory = [
         demand.traffic / costs.bandwidth,
         threads * demand.scattered / costs.lane_rate,
-        demand.blocks as f64 * costs.block_start,
+        // The first block of each processor is part of the launch.
+        (demand.blocks as f64 - f64::from(target.processors)) * costs.block_start,
         demand.atomics / costs.atomic_rate,
         demand.queue / costs.cell_atomic_rate,
     ];

@@ -66,7 +66,7 @@ pub struct Trial {
     outputs: Vec<Value>,
     tally: Tally,
     pub buffers: usize,
-    layout: Layout,
+    pub layout: Layout,
     pub estimate: Estimate,
 }
 

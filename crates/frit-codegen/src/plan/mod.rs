@@ -16,7 +16,7 @@ mod search;
 mod tally;
 
 use frit_ir::{Author, Literal, Op, OpKind, Region, Value};
-use frit_kernel::{Fallback, Remark, Target};
+use frit_kernel::{Fallback, Remark, Scope, Target};
 use rustc_hash::FxHashMap;
 
 pub use self::fusion::Fusion;
@@ -37,8 +37,8 @@ use crate::stage::{self, Stage};
 const MAX_CODE: f64 = 4000.0;
 const MAX_LOOP_CODE: f64 = 40000.0;
 /// How much faster the host must promise to be. Estimates of loop kernels miss what stays in registers between stages.
-/// That is no concern round a loop of many iterations, which is a kernel either way, or where each iteration moves
-/// more than any cache holds.
+/// That is no concern round a loop of many iterations, which is a kernel either way, or where each iteration of a
+/// grid moves more than any cache holds.
 pub const HOST_MARGIN: f64 = 1.5;
 /// How much faster a kernel of phases must promise to be: than a kernel with one layout, for the same reason, and than
 /// the host, whose launches overlap in a replayed graph. It follows [`HOST_MARGIN`], and is not measured.
@@ -83,6 +83,19 @@ pub struct Plan<'p> {
     pub nodes: Vec<Node<'p>>,
     /// The estimate in nanoseconds, with the price of its code and without calls to libraries.
     pub time: f64,
+}
+
+impl Plan<'_> {
+    /// How many of its loops, at any depth, launch kernels in each iteration.
+    pub fn host_loops(&self) -> usize {
+        let count = |node: &Node| match node {
+            Node::Host(host) if host.phases.is_none() => {
+                usize::from(host.op.kind == OpKind::While) + host.regions.iter().map(Plan::host_loops).sum::<usize>()
+            }
+            _ => 0,
+        };
+        self.nodes.iter().map(count).sum()
+    }
 }
 
 impl Node<'_> {
@@ -253,8 +266,8 @@ impl<'p> Planner<'_, 'p> {
                     time / 1e3,
                     on_host.time / 1e3
                 );
-                let is_in_memory =
-                    alone.estimate.demand.traffic > self.graph.region_runs(op) * self.graph.cache_bytes as f64;
+                let is_in_memory = alone.layout.scope(self.search.target) == Scope::Grid
+                    && alone.estimate.demand.traffic > self.graph.region_runs(op) * self.graph.cache_bytes as f64;
                 if on_host.time * if is_outer || is_in_memory { 1.0 } else { HOST_MARGIN } < time {
                     return self.add_host(stage, on_host, Obstacle::Slower);
                 }
@@ -481,8 +494,10 @@ impl<'p> Planner<'_, 'p> {
 
     fn add_host(&mut self, stage: Stage<'p>, on_host: OnHost<'p>, obstacle: Obstacle) {
         // Where the host waits in each iteration, its launches cannot run ahead.
-        let margin = if self.graph.counter(stage.op).is_some() { 1.0 } else { PHASE_MARGIN };
-        let launched = || self.weigher().of_loop(stage.op, &on_host.regions).map_or(0.0, |total| margin * total.time);
+        let launched = || {
+            let margin = if self.graph.counter(stage.op).is_some() { 1.0 } else { PHASE_MARGIN };
+            self.weigher().of_loop(stage.op, &on_host.regions).map_or(0.0, |total| margin * total.time)
+        };
         let phases = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, launched()));
         let remark = (stage.op.kind == OpKind::While).then(|| remarks::on_host(&stage, obstacle, phases));
         self.add_node(stage, on_host, phases, remark, obstacle.fallback());
