@@ -3,6 +3,8 @@
 //! Flash attention keeps its loop from being one kernel, so such a program is also optimised without it, and the planner
 //! is asked which is faster.
 
+use std::borrow::Cow;
+
 use frit_ir::{Author, Op, OpKind, Program};
 use frit_opt::{Context, PASSES, Pass};
 use frit_types::{Error, Problem, Result};
@@ -87,7 +89,7 @@ fn attempt(job: &Job, loops: Loops, dump: &Dump, skipped: &[&str]) -> Result<Pro
         // A CPU's number of threads is nominal, and a loop may get only one.
         throughput: target.costs.lane_rate * if target.is_simd() { 1.0 } else { target.processors.into() },
     };
-    let mut program = job.input.clone();
+    let (mut program, mut verified) = (job.input.clone(), Cow::Borrowed(job.input));
     for (number, pass) in (1..).zip(PASSES).filter(|(_, pass)| !skipped.contains(&pass.name)) {
         let culprit = format_args!("the pass `{}` broke {}", pass.name, job.input.name);
         let run = || guarded(culprit, || Ok((pass.run)(program, &context)));
@@ -97,10 +99,19 @@ fn attempt(job: &Job, loops: Loops, dump: &Dump, skipped: &[&str]) -> Result<Pro
         }
         dump.write(&format!("{number:02}-{}.ir", pass.name), format_args!("{program:#}"))
             .map_err(|error| (None, error))?;
-        let verify = || guarded(culprit, || frit_ir::verify(&program).map_err(|error| Error::Bug(error.finding())));
+        let verify = || guarded(culprit, || verify_if_changed(&program, &mut verified));
         job.clock.time("verify", verify).map_err(|fault| (Some(pass), fault))?;
     }
     Ok(program)
+}
+
+/// Most passes leave most programs as they were, and comparing is much quicker than verifying.
+fn verify_if_changed(program: &Program, verified: &mut Cow<Program>) -> Result<()> {
+    if program.body != verified.body || program.types != verified.types {
+        frit_ir::verify(program).map_err(|error| Error::Bug(error.finding()))?;
+        *verified = Cow::Owned(program.clone());
+    }
+    Ok(())
 }
 
 /// What a faulty pass might do, for tests: the last op's first operand gets another shape.

@@ -9,10 +9,18 @@ use crate::float;
 /// Elements as they lie in memory. A single element stands for an array of any shape that is filled with it.
 ///
 /// The elements of a type that is not native are read through [`Self::stored`].
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Eq, Hash)]
+#[expect(clippy::derived_hash_with_manual_eq, reason = "the equality is the derived one, with a short cut")]
 pub struct Literal {
     pub dtype: DType,
     pub bytes: Arc<[u8]>,
+}
+
+impl PartialEq for Literal {
+    /// A constant may hold gigabytes, which its clones share.
+    fn eq(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && (Arc::ptr_eq(&self.bytes, &other.bytes) || self.bytes == other.bytes)
+    }
 }
 
 impl Literal {

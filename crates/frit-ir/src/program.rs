@@ -14,7 +14,7 @@ entity_impl!(Value, "%");
 
 pub type Values = SmallVec<[Value; 4]>;
 
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Op {
     pub kind: OpKind,
     pub operands: Values,
@@ -23,7 +23,7 @@ pub struct Op {
     pub loc: Loc,
 }
 
-#[derive(Clone, Debug, Default, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Region {
     pub params: Values,
     pub ops: Vec<Op>,

@@ -226,6 +226,7 @@ impl Target {
                 // 805 in a graph. A kernel that does anything also fills and drains the device, and takes 3,100 at least.
                 launch: 2500.0,
                 wake: 0.0,
+                // 0.61 on an H200.
                 block_start: 0.6,
                 // 9,900 and 13,400 on two machines.
                 round_trip: 12000.0,

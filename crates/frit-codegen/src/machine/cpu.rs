@@ -39,6 +39,7 @@ const STRATEGY: Strategy = Strategy {
     shows_convergence: false,
     knows_processors: false,
     caches_private_arrays: true,
+    replans_loops: false,
     // More would be kept on the stack, and a loop over an array is as fast in less code.
     distributed_slots: 16,
     totals_together: TOTALS,

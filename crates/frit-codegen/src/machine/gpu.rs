@@ -25,6 +25,7 @@ const STRATEGY: Strategy = Strategy {
     shows_convergence: true,
     knows_processors: true,
     caches_private_arrays: false,
+    replans_loops: true,
     distributed_slots: MAX_SLOTS,
     totals_together: usize::MAX,
     tile_margin: 1.0,

@@ -67,6 +67,9 @@ pub struct Strategy {
     pub knows_processors: bool,
     /// A processor takes one block after another in the same memory, so the arrays of a lone thread stay in its cache.
     pub caches_private_arrays: bool,
+    /// A loop's kernel has costs that its body would not have on the host, and that only its code shows: barriers, and
+    /// shared memory that limits its occupancy. So it may be [planned again](crate::replan).
+    pub replans_loops: bool,
     /// The most elements that a thread holds in registers of a value that is distributed over lanes.
     pub distributed_slots: usize,
     /// The most results of a reduction that go through their steps together.

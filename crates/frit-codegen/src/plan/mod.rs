@@ -275,7 +275,8 @@ impl<'p> Planner<'_, 'p> {
                     let remark = remarks::in_phases(self.graph, alone.part(&fusion.axes), &stage);
                     return self.add_node(stage, on_host, Some(phases), Some(remark), None);
                 }
-                rival = stage.number().map(|stage| Rival { stage, in_kernel: time, on_host: on_host.time });
+                let number = stage.number().filter(|_| machine::strategy(self.search.target).replans_loops);
+                rival = number.map(|stage| Rival { stage, in_kernel: time, on_host: on_host.time });
             }
         }
         if sink {
