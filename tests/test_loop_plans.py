@@ -1,6 +1,7 @@
 """Which loops are one kernel and which are cut, on the shapes of scientific libraries, and that their values hold."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -173,3 +174,95 @@ def test_a_scatter_by_a_constant_table_needs_no_atomics(table, how):
     args = normal(3, 50, 2), normal(*rows.shape, 50)
     check(scatter, *args, rtol=1e-6)
     assert not any("scatter" in kernel.name for kernel in frit.explain(scatter, *args).kernels)
+
+
+ROWS = {
+    "jax": jnp.arange,
+    "numpy": np.arange,
+    "unsigned": lambda count: jnp.arange(count, dtype="uint32"),
+    "remainder": lambda count: jnp.arange(count) % count,
+    "from the end": lambda count: jnp.arange(count) - count,
+}
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("spelling", ROWS)
+def test_rows_are_independent_however_they_are_counted(spelling, x64):
+    def tally(x):
+        def step(_, carry):
+            x, bins = carry
+            at = ROWS[spelling](x.size), x.astype(int) % 8
+            return (x + bins[at] + 3) % 29, bins.at[at].add(x % 3)
+
+        return lax.fori_loop(0, 30, step, (x, jnp.zeros((x.size, 8), x.dtype)))
+
+    with jax.enable_x64(x64):
+        assert not any("independent" in note for note in frit.explain(tally, f32(1 << 16)).notes)
+        check(tally, np.arange(100, dtype="f"))
+
+
+@on_a_gpu
+def test_instances_that_save_at_a_wide_index_leave_on_their_own():
+    def decay(x):
+        def step(carry):
+            steps, x, saved, count = carry
+            active = x > 1
+            is_due = active & (x % 3 < 1)
+            saved = jax.vmap(lambda row, k, x, due: row.at[k].set(jnp.where(due, x, row[k])))(saved, count, x, is_due)
+            return steps + 1, jnp.where(active, x // 2, x), saved, jnp.where(is_due, count + 1, count)
+
+        start = 0, x, jnp.zeros((x.size, 5), x.dtype), jnp.zeros(x.size, int)
+        return lax.while_loop(lambda carry: (carry[1] > 1).any() & (carry[0] < 99), step, start)[1:]
+
+    with jax.enable_x64():
+        assert {kernel.scope for kernel in frit.explain(decay, f32(1 << 16)).kernels} == {"thread"}
+        check(decay, np.arange(300, dtype="f") * 77)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32"])
+@pytest.mark.parametrize(("outer", "inner"), [(3, 4), (10, 12), (20, 13)])
+def test_a_carry_that_moves_by_bounded_steps_may_still_wrap_around(dtype, outer, inner):
+    def walk(x):
+        def move(carry):
+            return carry[0] + 1, jnp.where(x > carry[0] % 5, carry[1] + 1, carry[1] - 2)
+
+        def step(carry):
+            count, at, signs = carry
+            at = lax.while_loop(lambda c: (c[0] < inner) & (x.sum() > 0), move, (0, at))[1]
+            return count + 1, at, signs + (at < 0) + 2 * (at > 100) + 4 * (at < -20)
+
+        start = 0, jnp.zeros(x.size, dtype), jnp.zeros(x.size, int)
+        return lax.while_loop(lambda c: (c[0] < outer) & (x.max() > 0), step, start)
+
+    check(walk, np.arange(7))
+
+
+@on_a_gpu
+def test_a_rare_sort_does_not_keep_its_loop_on_the_host():
+    def drift(x, steps):
+        def step(_, carry):
+            x, reference, order = carry
+            x = x + x[order] % 3
+            is_stale = (x - reference).max() > 15
+            return x, *lax.cond(is_stale, lambda: (x, jnp.argsort(x)), lambda: (reference, order))
+
+        return lax.fori_loop(0, steps, step, (x, x, jnp.arange(x.size)))
+
+    x, short = np.round(normal(9000) * 1000), partial(drift, steps=20)
+    assert frit.explain(partial(drift, steps=1000), x).launches < 5
+    jax.tree.map(np.testing.assert_array_equal, on_frit(short, x, frit__phased=True), on_xla(short, x))
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 3, 25])
+def test_a_loop_on_the_host_keeps_nothing_of_an_iteration_that_it_guessed(steps):
+    def iterate(x, steps):
+        def step(carry):
+            count, x, history = carry
+            x = lax.while_loop(lambda x: x.max() < 50, lambda x: 2 * x + 1, jnp.roll(x, 1) % 23)
+            return count + 1, x, history.at[count].set(x.sum())
+
+        simple = lax.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, (c[1][::-1] + c[0]) % 7), (0, x))
+        return simple, lax.while_loop(lambda carry: carry[0] < steps, step, (0, x, jnp.zeros(30)))
+
+    x = np.arange(64, dtype="f")
+    jax.tree.map(np.testing.assert_array_equal, on_frit(iterate, x, steps, frit__unfused=True), on_xla(iterate, x, steps))

@@ -105,8 +105,44 @@ def narrow(x, y):
     return lax.fori_loop(0, 9, step, (x[:7].astype("int8"), y[:5].astype("int16"), x[:7] > 0))
 
 
+def rare_branch(x, y):
+    def step(i, carry):
+        x, kept, order = carry
+        x = mixed(x[order] + kept)
+        return x, *lax.cond(x[i] > 7, lambda: (x + y, order[::-1]), lambda: (kept, order))
+
+    return lax.fori_loop(0, 12, step, (x, y, jnp.arange(x.size)))
+
+
+def switched(x, y):
+    branches = [
+        lambda a, b: (b, a),
+        lambda a, b: (a, b),
+        lambda a, b: (mixed(a + b),) * 2,
+        lambda a, b: (y, a.at[3].add(b.max())),
+        lambda a, b: (lax.fori_loop(0, 9, lambda _, a: mixed(a + y), a), b),
+        lambda a, b: lax.cond(a[0] > b[1], lambda: (a, mixed(b)), lambda: (mixed(b - y), a)),
+    ]
+
+    def step(carry, choice):
+        a, b = lax.switch(choice, branches, *carry)
+        return (a, b), (a[:4] + carry[1][:4], b.sum())
+
+    return lax.scan(step, (x, y), jnp.arange(24) * 5 % 7)
+
+
+def branch_updates_in_place(x, y):
+    def step(i, carry):
+        table, x = carry
+        table = lax.cond(x[i] > 4, lambda: table.at[i].set(x.sum()), lambda: table)
+        return table, mixed(x + table[::-1])
+
+    return lax.fori_loop(0, 12, step, (y, x))
+
+
 CARRIES = [three_terms, swapped, twice, reset, stacked, updated_and_read]
 CARRIES += [until_data_says, never_entered, flag_as_carry, nested, narrow]
+CARRIES += [rare_branch, switched, branch_updates_in_place]
 
 
 @pytest.mark.parametrize("function", CARRIES)

@@ -301,17 +301,28 @@ impl Views<'_> {
     }
 
     fn local(&mut self, value: Value, local: &mut FxHashMap<Value, Value>, ops: &mut Vec<Op>) -> Value {
-        if let Some(&copy) = local.get(&value) {
-            return copy;
-        }
-        let Some(mut op) = self.definitions.get(&value).cloned() else { return value };
-        op.operands.iter_mut().for_each(|operand| *operand = self.local(*operand, local, ops));
-        let copy = self.types.push(self.types[value].clone());
-        op.results[0] = copy;
-        ops.push(op);
-        local.insert(value, copy);
-        copy
+        copy_into(ops, value, &self.definitions, self.types, local)
     }
+}
+
+/// Adds to `ops` a copy of each of the `definitions` that a value needs, unless there is a `local` one already.
+pub fn copy_into(
+    ops: &mut Vec<Op>,
+    value: Value,
+    definitions: &FxHashMap<Value, Op>,
+    types: &mut Types,
+    local: &mut FxHashMap<Value, Value>,
+) -> Value {
+    if let Some(&copy) = local.get(&value) {
+        return copy;
+    }
+    let Some(mut op) = definitions.get(&value).cloned() else { return value };
+    op.operands.iter_mut().for_each(|operand| *operand = copy_into(ops, *operand, definitions, types, local));
+    let copy = types.push(types[value].clone());
+    op.results[0] = copy;
+    ops.push(op);
+    local.insert(value, copy);
+    copy
 }
 
 /// The operation of a combiner that is a single one, applied to an accumulator and an element.

@@ -10,6 +10,7 @@ use crate::donation;
 use crate::graph::Graph;
 use crate::kernel::Made;
 use crate::lower::Param;
+use crate::machine::roofline;
 use crate::passes::{History, Round, Runner};
 use crate::phases::{self, Linked};
 use crate::plan::phases::Phases;
@@ -26,11 +27,13 @@ pub fn schedule<'p>(graph: &'p Graph<'p>, plan: &Plan<'p>, made: Vec<Made>, pass
         slots: FxHashMap::default(),
         constants: FxHashMap::default(),
         kernels: Kernels::default(),
+        free_loops: FxHashSet::default(),
     };
     let region = plan.region;
     writer.schedule.params = writer.slots(&region.params);
     (writer.schedule.steps, _) = writer.region(plan, &region.params)?;
     writer.schedule.results = writer.slots(&region.results);
+    remarks::mention_free_parts(&mut writer.schedule.remarks, &writer.free_loops);
     let Finished { kernels, origins, histories } = writer.kernels.finish();
     histories.iter().for_each(|(id, history)| passes.trace.keep_history(id, history));
     Ok(Schedule { kernels, origins, ..writer.schedule })
@@ -75,6 +78,8 @@ struct Writer<'a, 'p> {
     slots: FxHashMap<Value, Slot>,
     constants: FxHashMap<(&'p ArrayType, &'p frit_ir::Literal), Slot>,
     kernels: Kernels,
+    /// Where the loops at thread scope come from.
+    free_loops: FxHashSet<Loc>,
 }
 
 impl<'p> Writer<'_, 'p> {
@@ -135,6 +140,7 @@ impl<'p> Writer<'_, 'p> {
         }
         let scope = layout.scope(self.passes.target);
         self.schedule.remarks.extend(remarks::in_kernel(self.graph, fusion, &layout, scope));
+        self.free_loops.extend(fusion.loops().filter(|_| scope == Scope::Thread).map(|stage| stage.op.loc));
         self.schedule.fallbacks.extend(fallbacks.into_iter().chain(fusion.boundary.fallback()));
         let mut source = vec![];
         fusion.members.iter().rev().for_each(|member| member.stage.collect_source(&mut source));
@@ -166,6 +172,8 @@ impl<'p> Writer<'_, 'p> {
                 boundary: fusion.boundary.to_string(),
                 stages,
                 demand: (!fusion.follows_data()).then_some(demand),
+                speculative_time: (!fusion.follows_data() && !fusion.has_programs())
+                    .then(|| roofline::launch_time(&demand, self.passes.target)),
             }));
         }
         steps.extend(scratch.into_iter().map(Step::Release));
@@ -279,6 +287,7 @@ impl<'p> Writer<'_, 'p> {
             boundary: Boundary::Refused(Obstacle::Phases).to_string(),
             stages: Vec::from_iter(host.op.id().map(Value::as_u32)),
             demand: (!total.follows_data).then_some(demand),
+            speculative_time: None,
         };
         steps.extend(before.into_iter().chain([Step::Launch(launch)]).chain(after));
         Ok(())

@@ -127,7 +127,11 @@ impl Layout {
 
     /// How many of `count` elements each thread takes.
     pub fn slots(&self, count: usize) -> usize {
-        if count <= REPLICATED { count } else { count.div_ceil(self.group) }
+        if count <= REPLICATED {
+            count
+        } else {
+            (count >> self.group.ilog2()) + usize::from(count & (self.group - 1) != 0)
+        }
     }
 }
 

@@ -143,6 +143,7 @@ mod tests {
             boundary: String::new(),
             stages: vec![],
             demand: None,
+            speculative_time: None,
         })
     }
 

@@ -169,6 +169,12 @@ impl Device for CudaDevice {
         if data.is_empty() { self.queue.drain() } else { self.downloads.download(from, data) }
     }
 
+    fn download_at(&self, fence: &dyn Fence, from: DevicePtr, data: &mut [u8]) -> Result<()> {
+        self.batcher.flush()?;
+        fence.wait()?;
+        self.queue.download_aside(from, data)
+    }
+
     fn copy(&self, to: DevicePtr, from: DevicePtr, bytes: usize) -> Result<()> {
         if bytes == 0 { Ok(()) } else { self.batcher.push(Action::Copy { bytes }, [to, from]) }
     }

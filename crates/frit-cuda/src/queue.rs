@@ -1,4 +1,4 @@
-//! A card's primary context, Frit's one stream on it, and events in that stream.
+//! A card's primary context, Frit's stream on it, and events in that stream.
 //!
 //! Destructors ignore the driver's errors: they may run after a fault, or after the driver has shut down.
 
@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use frit_runtime::Fence;
+use frit_runtime::{DevicePtr, Fence};
 use frit_types::Result;
 
 use crate::context::{Entered, Relaxed};
@@ -32,6 +32,8 @@ pub struct Queue {
     /// It is shared with the other CUDA libraries in the process, and kept until that ends.
     pub context: Handle,
     pub stream: Handle,
+    /// For reading what is finished while later work runs.
+    side_stream: Handle,
     idle_events: Mutex<Vec<Handle>>,
     /// Modules that were dropped while launches of theirs may have been queued.
     retired: Mutex<Vec<Handle>>,
@@ -41,15 +43,17 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(driver: &'static Driver, card: c_int) -> Result<Arc<Self>> {
-        let (mut context, mut stream) = Default::default();
+        let (mut context, mut stream, mut side_stream) = Default::default();
         let _relaxed = Relaxed::new(driver);
         // SAFETY: the pointer is to a local.
         driver.check(unsafe { (driver.retain_context)(&mut context, card) }, "opening the GPU")?;
         let _entered = Entered::new(driver, context);
-        // SAFETY: the pointer is to a local.
-        driver.check(unsafe { (driver.create_stream)(&mut stream, STREAM_NON_BLOCKING) }, "creating a stream")?;
+        for stream in [&mut stream, &mut side_stream] {
+            // SAFETY: the pointer is to a local.
+            driver.check(unsafe { (driver.create_stream)(stream, STREAM_NON_BLOCKING) }, "creating a stream")?;
+        }
         let (idle_events, retired, spare_page) = Default::default();
-        Ok(Arc::new(Self { driver, context, stream, idle_events, retired, spare_page }))
+        Ok(Arc::new(Self { driver, context, stream, side_stream, idle_events, retired, spare_page }))
     }
 
     /// Makes one call to the driver, with the context current on this thread.
@@ -101,6 +105,17 @@ impl Queue {
         // SAFETY: the pointer is to a local.
         self.call(WORK, |driver| unsafe { (driver.allocate)(&mut page, PAGE_BYTES) })?;
         Ok(page)
+    }
+
+    /// Copies a few bytes to the host, ahead of the work that is queued.
+    pub fn download_aside(&self, from: DevicePtr, data: &mut [u8]) -> Result<()> {
+        // SAFETY: the stream is alive, the copy has ended on return, and the caller vouches for the source.
+        self.call("copying from the GPU", |driver| unsafe {
+            match (driver.copy_to_host)(data.as_mut_ptr(), from.0, data.len(), self.side_stream) {
+                Status::SUCCESS => (driver.wait_for_stream)(self.side_stream),
+                failure => failure,
+            }
+        })
     }
 
     /// Has the card write a word after the work that is queued.
@@ -198,8 +213,10 @@ impl Drop for Queue {
             // SAFETY: every `Event` holds the queue, so none is left to use this handle.
             let _ = self.status(|driver| unsafe { (driver.destroy_event)(event) });
         }
-        // SAFETY: nothing uses the stream again, and the driver lets its queued work finish.
-        let _ = self.status(|driver| unsafe { (driver.destroy_stream)(self.stream) });
+        for stream in [self.stream, self.side_stream] {
+            // SAFETY: nothing uses the stream again, and the driver lets its queued work finish.
+            let _ = self.status(|driver| unsafe { (driver.destroy_stream)(stream) });
+        }
     }
 }
 

@@ -271,6 +271,7 @@ mod tests {
             boundary: String::new(),
             stages: vec![],
             demand: None,
+            speculative_time: None,
         });
         schedule.steps = vec![Step::Allocate(slot), Step::Repeat { iterations: 3, body: vec![launch] }];
         schedule.results = vec![slot];

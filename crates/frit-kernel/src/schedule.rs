@@ -92,6 +92,9 @@ pub struct Launch {
     pub stages: Vec<u32>,
     /// As the planner estimated it. `None` if data decides how often its loops run, or which of its branches.
     pub demand: Option<Demand>,
+    /// Its estimated nanoseconds, if it is sure to end and to stay inside its arrays whatever they hold. Only then may
+    /// it run before it is known to be wanted.
+    pub speculative_time: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

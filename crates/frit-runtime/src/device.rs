@@ -81,6 +81,11 @@ pub trait Device: Send + Sync {
     /// Waits for queued work, and copies to the host.
     fn download(&self, from: DevicePtr, data: &mut [u8]) -> Result<()>;
 
+    /// Copies to the host what was complete at a fence, without waiting for later work, which must not change it.
+    fn download_at(&self, _fence: &dyn Fence, from: DevicePtr, data: &mut [u8]) -> Result<()> {
+        self.download(from, data)
+    }
+
     /// Queues a copy between two ranges that do not overlap.
     fn copy(&self, to: DevicePtr, from: DevicePtr, bytes: usize) -> Result<()>;
 

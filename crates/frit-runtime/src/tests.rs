@@ -18,6 +18,7 @@ struct Memory {
     contents: BTreeMap<DevicePtr, Vec<u8>>,
     allocations: u64,
     copies: usize,
+    launches: usize,
     /// What there is beyond [`CAPACITY`].
     extension: usize,
     is_busy: bool,
@@ -146,6 +147,7 @@ const BELOW_100: u32 = 2;
 impl Module for Fake {
     fn launch(&self, kernel: KernelId, args: &[DevicePtr]) -> Result<()> {
         let mut bytes = [0; 4];
+        self.with(|memory| memory.launches += 1);
         self.download(args[0], &mut bytes)?;
         match (kernel.as_u32(), i32::from_ne_bytes(bytes)) {
             (INCREMENT, x) => self.upload(args[1], &(x + 1).to_ne_bytes()),
@@ -240,6 +242,7 @@ fn launch(kernel: u32, from: Slot, to: Slot) -> Step {
         boundary: String::new(),
         stages: vec![],
         demand: None,
+        speculative_time: None,
     })
 }
 
@@ -272,6 +275,25 @@ fn threads_run_one_executable_at_once() {
             });
         }
     });
+}
+
+#[test]
+fn a_loop_runs_ahead_of_its_test_and_undoes_the_last_iteration() {
+    let [x, y, _, flag] = slots();
+    let brief = |step: Step| match step {
+        Step::Launch(launch) => Step::Launch(Launch { speculative_time: Some(1.0), ..launch }),
+        step => step,
+    };
+    let head = [Step::Allocate(flag), launch(BELOW_100, x, flag)].map(brief).to_vec();
+    let fresh = vec![Step::Allocate(y), brief(launch(DOUBLE, x, y)), Step::Assign { to: vec![x], from: vec![y] }];
+    let in_place = vec![Step::Unshare(x), brief(launch(DOUBLE, x, x))];
+    // Five iterations and six tests. An update in place cannot be undone, so it waits.
+    for (body, launches) in [(fresh, 13), (in_place, 11)] {
+        let (device, pool) = open();
+        let executable = load(&pool, vec![Step::While { head: head.clone(), condition: flag, body }]);
+        assert_eq!(call(&pool, &executable, 5, &mut no_callbacks), Ok(160));
+        assert_eq!(device.with(|memory| (memory.launches, memory.copies)), (launches, 0));
+    }
 }
 
 #[test]

@@ -92,7 +92,14 @@ impl Walk<'_> {
         for (count, stride) in own.into_iter().chain(split) {
             let taken = count.min(lanes);
             lanes = lanes.div_ceil(taken);
-            if stride < line { span += (taken - 1) * stride } else { rows *= taken }
+            if stride < line {
+                span += (taken - 1) * stride
+            } else {
+                rows *= taken
+            }
+            if lanes == 1 {
+                break;
+            }
         }
         Footprint { rows, span }
     }

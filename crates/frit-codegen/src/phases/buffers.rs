@@ -4,10 +4,12 @@
 //! on as it runs are decided here. A carry that ends an iteration in the buffer where it began stays there. Any other is
 //! double buffered: an iteration reads one *half* of its memory, and fills the other.
 
+use std::collections::BTreeMap;
+
 use cranelift_entity::{PrimaryMap, entity_impl};
 use frit_kernel::{Launch, Slot, SlotInfo, Step};
 use frit_types::{ArrayType, DType};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Parts;
 
@@ -30,6 +32,11 @@ pub enum Action<'a> {
         number: usize,
         test: Test<'a>,
         body: Vec<Action<'a>>,
+    },
+    /// Runs the branch that the `i32` in `index` names, or else the last.
+    Case {
+        index: Buffer,
+        branches: Vec<Vec<Action<'a>>>,
     },
 }
 
@@ -133,7 +140,8 @@ impl Follower<'_> {
                     let head = this.steps(head);
                     Test::Flag { head, flag: this.buffer(*condition) }
                 }),
-                Step::Call { .. } | Step::Case { .. } | Step::Callback { .. } => {
+                Step::Case { index, branches } => actions.push(self.case(*index, branches)),
+                Step::Call { .. } | Step::Callback { .. } => {
                     unreachable!("the planner leaves a loop with such a step to the host")
                 }
             }
@@ -172,6 +180,45 @@ impl Follower<'_> {
             }
         }
         actions.push(Action::Loop { number, test, body });
+    }
+
+    /// All branches must leave each slot in one buffer. That is best one which some branch only passes on, since such a
+    /// branch is likely to be the usual one. The others then copy to it.
+    fn case<'a>(&mut self, index: Slot, branches: &'a [Vec<Step>]) -> Action<'a> {
+        // Slots from outside the loop get their buffers now, so that all branches agree on those.
+        let (index, mut outer) = (self.buffer(index), vec![]);
+        branches.iter().for_each(|branch| find_outer_slots(branch, &mut FxHashSet::default(), &mut outer));
+        outer.into_iter().for_each(|slot| _ = self.buffer(slot));
+        let (before, first_inside) = (self.held.clone(), self.homes.next_key());
+        let follow = |branch: &'a Vec<Step>| {
+            self.held = before.clone();
+            let actions = self.steps(branch);
+            (actions, self.held.iter().map(|(&slot, &buffer)| (slot, self.root(buffer))).collect())
+        };
+        let (mut actions, ends): (Vec<_>, Vec<BTreeMap<Slot, Buffer>>) = branches.iter().map(follow).unzip();
+        let holders = |end: &BTreeMap<Slot, Buffer>, buffer: Buffer| end.values().filter(|&&own| own == buffer).count();
+        self.held.clear();
+        for &slot in ends[0].keys().filter(|slot| ends.iter().all(|end| end.contains_key(slot))) {
+            let is_free = |buffer: &Buffer| {
+                let is_only_here = |end: &BTreeMap<_, _>| holders(end, *buffer) == usize::from(end[&slot] == *buffer);
+                *buffer < first_inside && ends.iter().all(is_only_here)
+            };
+            let joined = match ends.iter().map(|end| end[&slot]).find(is_free) {
+                _ if ends.iter().all(|end| end[&slot] == ends[0][&slot]) => ends[0][&slot],
+                Some(passed_on) => passed_on,
+                None => self.homes.push(Home::Fresh(slot)),
+            };
+            self.held.insert(slot, joined);
+            for (end, actions) in ends.iter().zip(&mut actions).filter(|(end, _)| end[&slot] != joined) {
+                let from = end[&slot];
+                let is_movable = from >= first_inside && joined >= first_inside && holders(end, from) == 1;
+                match self.homes[from] {
+                    Home::Fresh(_) if is_movable => self.homes[from] = Home::Same(joined),
+                    _ => actions.push(Action::Copy { to: joined, from, bytes: self.slots[slot].ty.bytes() }),
+                }
+            }
+        }
+        Action::Case { index, branches: actions }
     }
 
     /// The carries are the slots that have a buffer already, and that the body gives another.
@@ -239,5 +286,21 @@ impl Follower<'_> {
         };
         self.homes[root] = Home::At(place);
         place
+    }
+}
+
+/// Adds the slots that the steps read and have not `filled`.
+fn find_outer_slots(steps: &[Step], filled: &mut FxHashSet<Slot>, outer: &mut Vec<Slot>) {
+    for step in steps {
+        let (read, written): (&[Slot], &[Slot]) = match step {
+            Step::Allocate(slot) => (&[], std::slice::from_ref(slot)),
+            Step::Assign { to, from } => (from, to),
+            Step::Launch(launch) => (&launch.args, &[]),
+            Step::Case { index: slot, .. } | Step::While { condition: slot, .. } => (std::slice::from_ref(slot), &[]),
+            _ => (&[], &[]),
+        };
+        step.children().into_iter().for_each(|inner| find_outer_slots(inner, filled, outer));
+        outer.extend(read.iter().filter(|slot| !filled.contains(slot)));
+        filled.extend(written);
     }
 }

@@ -25,7 +25,7 @@ pub fn written_slots(parts: &Parts, assigned: &Assigned) -> FxHashSet<Slot> {
             written.extend(written_params(&parts.kernels[launch.kernel]).map(|param| assigned.places[args[param]].slot))
         }
         Action::Copy { to, .. } => _ = written.insert(assigned.places[*to].slot),
-        Action::Loop { .. } => {}
+        Action::Loop { .. } | Action::Case { .. } => {}
     });
     written
 }
@@ -39,7 +39,7 @@ pub fn write(parts: &Parts, assigned: &Assigned, written: &FxHashSet<Slot>, targ
             source.extend(&launch.source);
         }
         Action::Copy { bytes, .. } => blocks += bytes.div_ceil(COPY_BYTES * parts.block_threads),
-        Action::Loop { .. } => {}
+        Action::Loop { .. } | Action::Case { .. } => {}
     });
     let mut seen = FxHashSet::default();
     source.retain(|&loc| seen.insert(loc));
@@ -73,11 +73,13 @@ pub fn write(parts: &Parts, assigned: &Assigned, written: &FxHashSet<Slot>, targ
 fn visit<'a>(actions: &'a [Action], each: &mut impl FnMut(&'a Action)) {
     for action in actions {
         each(action);
-        if let Action::Loop { test, body, .. } = action {
-            if let Test::Flag { head, .. } = test {
-                visit(head, each);
+        match action {
+            Action::Loop { test: Test::Flag { head, .. }, body, .. } => {
+                [head, body].into_iter().for_each(|list| visit(list, each))
             }
-            visit(body, each);
+            Action::Loop { body, .. } => visit(body, each),
+            Action::Case { branches, .. } => branches.iter().for_each(|branch| visit(branch, each)),
+            Action::Run(..) | Action::Copy { .. } => {}
         }
     }
 }
@@ -118,6 +120,10 @@ impl Linker<'_> {
                 }
                 Action::Copy { bytes: 0, .. } => {}
                 Action::Copy { to, from, bytes } => self.phase(&self.copy(bytes), &[to, from], &[], out),
+                Action::Case { index, ref branches } => {
+                    let index = self.read_scalar(index, Cell::I32, out);
+                    self.choose(index, 0, branches, times, out);
+                }
                 Action::Loop { number, ref test, ref body } => {
                     self.synchronise(out);
                     match *test {
@@ -146,16 +152,37 @@ impl Linker<'_> {
         out.push(Stmt::Set(self.parities[number], other));
     }
 
-    /// Every thread reads it.
+    /// Runs the branch that `index` names, of those from number `first` on. All threads take the same one.
+    fn choose(&mut self, index: Reg, first: u64, branches: &[Vec<Action>], times: u64, out: &mut Vec<Stmt>) {
+        let [branch, later @ ..] = branches else { return };
+        if later.is_empty() {
+            return self.actions(branch, times, out);
+        }
+        let number = self.define(Ty::I32, Expr::Const(first), out);
+        let condition = self.define(Ty::Pred, Expr::Compare(Direction::Eq, index, number), out);
+        let (before, mut then, mut otherwise) = (self.pending.clone(), vec![], vec![]);
+        self.actions(branch, times, &mut then);
+        let after = std::mem::replace(&mut self.pending, before);
+        self.choose(index, first + 1, later, times, &mut otherwise);
+        after.into_iter().for_each(|(place, wrote)| *self.pending.entry(place).or_default() |= wrote);
+        out.push(Stmt::If { condition, then, otherwise });
+    }
+
     fn read_flag(&mut self, flag: Buffer, out: &mut Vec<Stmt>) -> Reg {
-        let place = self.assigned.places[flag];
+        let (byte, zero) = (self.read_scalar(flag, Cell::U8, out), self.define(Ty::I32, Expr::Const(0), out));
+        self.define(Ty::Pred, Expr::Compare(Direction::Ne, byte, zero), out)
+    }
+
+    /// Every thread reads it.
+    fn read_scalar(&mut self, buffer: Buffer, cell: Cell, out: &mut Vec<Stmt>) -> Reg {
+        let place = self.assigned.places[buffer];
         self.wait_for(&[(place, false)], out);
-        let mem = self.view(place, Cell::U8, 1);
+        let mem = self.view(place, cell, 1);
         let zero = self.define(Ty::I32, Expr::Const(0), out);
         let index = place.half.map_or(zero, |half| self.start(half, mem, out));
-        let byte = self.kernel.regs.push(Ty::I32);
-        out.push(Stmt::Load([byte].into_iter().collect(), Address { mem, index, offset: 0 }));
-        self.define(Ty::Pred, Expr::Compare(Direction::Ne, byte, zero), out)
+        let scalar = self.kernel.regs.push(cell.ty());
+        out.push(Stmt::Load([scalar].into_iter().collect(), Address { mem, index, offset: 0 }));
+        scalar
     }
 
     fn phase(&mut self, phase: &Kernel, args: &[Buffer], origins: &[Loc], out: &mut Vec<Stmt>) {

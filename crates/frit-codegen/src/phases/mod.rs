@@ -18,7 +18,7 @@ use crate::passes::Draft;
 
 /// A loop as the host would run it.
 pub struct Parts<'a> {
-    /// Loops, launches and the steps that manage buffers, and no others.
+    /// Loops, branches, launches and the steps that manage buffers, and no others.
     pub steps: &'a [Step],
     /// The slots that the steps take over and leave their results in. They change no other buffer from outside.
     pub carries: &'a [Slot],

@@ -97,6 +97,17 @@ pub fn estimate(tally: &Tally, axes: &[usize], layout: &Layout, target: &Target)
     estimator.finish(!tilings.is_empty())
 }
 
+/// A lower bound on the [estimate], from the arithmetic alone. It is found in a fraction of the time.
+pub fn least_time(tally: &Tally, axes: &[usize], layout: &Layout, target: &Target) -> f64 {
+    let work = |entry: &Entry| match entry.item {
+        Item::Work(extent) if entry.matmul.is_none() => entry.runs * layout.slots(layout.count(extent)) as f64,
+        _ => 0.0,
+    };
+    let threads = layout.instances(axes) as f64 * layout.group as f64 / f64::from(target.processors);
+    let each = (threads / target.costs.lane_rate).max(target.costs.instruction);
+    target.costs.launch + each * tally.entries.iter().map(work).sum::<f64>()
+}
+
 struct Estimator<'a> {
     tally: &'a Tally,
     axes: &'a [usize],

@@ -111,6 +111,11 @@ impl<'p> Fusion<'p> {
         ops.flat_map(|op| op.operands.iter().copied().zip(op.results.iter().copied()))
     }
 
+    /// Its outermost loops, in order.
+    pub fn loops(&self) -> impl Iterator<Item = &Stage<'p>> {
+        self.members.iter().rev().map(|member| &member.stage).filter(|stage| stage.op.kind == OpKind::While)
+    }
+
     pub fn has_loop(&self) -> bool {
         self.tally.has_loop
     }

@@ -496,8 +496,8 @@ impl<'p> Planner<'_, 'p> {
     fn add_host(&mut self, stage: Stage<'p>, on_host: OnHost<'p>, obstacle: Obstacle) {
         // Where the host waits in each iteration, its launches cannot run ahead.
         let launched = || {
-            let margin = if self.graph.counter(stage.op).is_some() { 1.0 } else { PHASE_MARGIN };
-            self.weigher().of_loop(stage.op, &on_host.regions).map_or(0.0, |total| margin * total.time)
+            let total = self.weigher().of_loop(stage.op, &on_host.regions);
+            total.map_or(0.0, |total| total.time * if total.waits { PHASE_MARGIN } else { 1.0 })
         };
         let phases = self.phases(&stage, &on_host).filter(|&phases| self.pays(phases, launched()));
         let remark = (stage.op.kind == OpKind::While).then(|| remarks::on_host(&stage, obstacle, phases));

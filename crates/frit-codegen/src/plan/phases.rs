@@ -38,6 +38,8 @@ pub struct Total {
     pub code: f64,
     pub fusions: usize,
     pub follows_data: bool,
+    /// Whether the host would wait for the device to decide a loop or a branch.
+    pub waits: bool,
 }
 
 impl Sum for Total {
@@ -48,6 +50,7 @@ impl Sum for Total {
             code: a.code + b.code,
             fusions: a.fusions + b.fusions,
             follows_data: a.follows_data || b.follows_data,
+            waits: a.waits || b.waits,
         })
     }
 }
@@ -110,7 +113,13 @@ impl Weigher<'_, '_> {
         };
         let time = once + self.graph.iterations(op) * (iteration.time + each);
         let traffic = self.graph.iterations(op) * iteration.traffic;
-        Some(Total { time, traffic, follows_data: iteration.follows_data || !is_counted, ..iteration })
+        Some(Total {
+            time,
+            traffic,
+            follows_data: iteration.follows_data || !is_counted,
+            waits: iteration.waits || !is_counted,
+            ..iteration
+        })
     }
 
     fn of_plan(&self, plan: &Plan) -> Option<Total> {
@@ -133,11 +142,19 @@ impl Weigher<'_, '_> {
                     code: estimate.code,
                     fusions: 1,
                     follows_data: fusion.follows_data(),
+                    waits: false,
                 })
             }
             Node::Host(inner) => match (&inner.op.kind, inner.phases) {
                 (_, Some(Phases { total, .. })) if !is_phase => {
-                    Some(Total { time: target.costs.launch + total.time, ..total })
+                    Some(Total { time: target.costs.launch + total.time, waits: false, ..total })
+                }
+                (OpKind::Case, _) => {
+                    let all: Total = inner.regions.iter().map(|plan| self.of_plan(plan)).sum::<Option<_>>()?;
+                    let (share, wait) =
+                        (self.graph.region_runs(inner.op), if is_phase { 0.0 } else { target.costs.round_trip });
+                    let (time, traffic) = (wait + share * all.time, share * all.traffic);
+                    Some(Total { time, traffic, follows_data: true, waits: true, ..all })
                 }
                 (OpKind::While, _) => self.of_loop(inner.op, &inner.regions),
                 (OpKind::Reshape | OpKind::Constant(_), _) => Some(Total::default()),

@@ -4,6 +4,8 @@ use std::fmt;
 
 use frit_ir::{Author, Op, OpKind, Value};
 use frit_kernel::{Fallback, Remark, Scope};
+use frit_types::Loc;
+use rustc_hash::FxHashSet;
 
 use super::Fusion;
 use super::labels::LabelMap;
@@ -160,12 +162,20 @@ pub struct Part<'a> {
 
 /// One remark for each outermost loop of a kernel that is wider than thread scope.
 pub fn in_kernel(graph: &Graph, fusion: &Fusion, layout: &Layout, scope: Scope) -> Vec<Remark> {
-    let loops = fusion.members.iter().rev().map(|member| &member.stage).filter(|stage| stage.op.kind == OpKind::While);
     let explain = |stage| {
         let (why, culprit) = why_wide(graph, Part { axes: &fusion.axes, labels: &fusion.labels, layout }, stage);
         remark(stage, scope.name(), why, culprit)
     };
-    loops.filter(|_| scope != Scope::Thread).map(explain).collect()
+    fusion.loops().filter(|_| scope != Scope::Thread).map(explain).collect()
+}
+
+/// A loop that has been split may have a part at thread scope, which has no remark of its own.
+pub fn mention_free_parts(remarks: &mut [Remark], free_loops: &FxHashSet<Loc>) {
+    for remark in remarks.iter_mut().filter(|remark| remark.subject != Loc::default()) {
+        if free_loops.contains(&remark.subject) {
+            remark.text.insert_str(0, "is in two parts. One runs at thread scope, and the other ");
+        }
+    }
 }
 
 fn why_wide<'p>(graph: &Graph, Part { axes, labels, layout }: Part, stage: &Stage<'p>) -> (String, Option<&'p Op>) {
@@ -184,19 +194,18 @@ fn why_wide<'p>(graph: &Graph, Part { axes, labels, layout }: Part, stage: &Stag
     };
     let (count, longest) = (shape.iter().product::<usize>(), shape.iter().copied().max().unwrap_or(1));
     let varies = |value: Value| !stage.captured.contains(&value) && graph.literal(value).is_none();
-    let mixes = |inner: &&&Stage| {
-        inner.reads.iter().filter(|read| varies(read.value)).any(|read| {
+    let mixing = |inner: &&Stage<'p>| {
+        let read = inner.reads.iter().filter(|read| varies(read.value)).find(|read| {
             let mut dims = graph.shape(read.value).iter().zip(&read.dims);
             dims.any(|(&size, source)| size == longest && source.is_none_or(|dim| dim >= inner.kept))
-        })
+        })?;
+        // A gather is inlined into what uses it.
+        let is_gather = read.dynamic && inner.op.kind.is_elementwise();
+        Some((inner.op, if is_gather { "gather" } else { inner.op.kind.name() }))
     };
-    match stages.iter().find(mixes).filter(|_| longest > 1 && layout.instances(axes) == 1) {
-        Some(inner) => {
-            let name = inner.op.kind.name();
-            (
-                format!("its `{name}` mixes the {longest} elements of a dimension, so they are not independent"),
-                Some(inner.op),
-            )
+    match stages.iter().find_map(mixing).filter(|_| longest > 1 && layout.instances(axes) == 1) {
+        Some((op, name)) => {
+            (format!("its `{name}` mixes the {longest} elements of a dimension, so they are not independent"), Some(op))
         }
         None if count > MAX_SLOTS => (
             format!("an instance has {count} elements of its `{}`, too many for one thread", largest.kind.name()),

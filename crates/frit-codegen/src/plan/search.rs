@@ -3,7 +3,7 @@
 use frit_kernel::Target;
 use frit_types::Dims;
 
-use super::estimate::{Estimate, estimate};
+use super::estimate::{Estimate, estimate, least_time};
 use super::tally::Tally;
 use crate::layout::{Block, Layout, grid_blocks};
 use crate::machine;
@@ -83,7 +83,14 @@ impl Search<'_> {
                 let tile = axes.iter().enumerate().map(|(axis, &size)| if whole & 1 << axis != 0 { size } else { 1 });
                 Layout { tile: tile.collect(), group, block: self.block() }
             });
-            let mut ranked: Vec<_> = layouts.map(|layout| (self.estimate(tally, axes, &layout), layout)).collect();
+            let (mut ranked, mut best) = (vec![], f64::INFINITY);
+            for layout in layouts {
+                if least_time(tally, axes, &layout, self.target) <= CLOSE * best {
+                    let estimate = self.estimate(tally, axes, &layout);
+                    best = best.min(estimate.time);
+                    ranked.push((estimate, layout));
+                }
+            }
             ranked.sort_by(|a, b| b.0.time.total_cmp(&a.0.time));
             let Some((estimate, layout)) = ranked.pop() else { continue };
             let grown = self.grow_tiles(tally, axes, layout.clone(), estimate);

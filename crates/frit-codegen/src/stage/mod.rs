@@ -35,6 +35,8 @@ const MAX_DEPTH: u32 = 300;
 const MAX_READS: usize = 128;
 /// The most copies of a cheap value: a thread's neighbouring points share most of them, up to about a stencil's.
 const MAX_REPEATS: f64 = 16.0;
+/// The share of a large value that may be computed twice, such as its edge, so that the whole need not be stored.
+const SLIVER: f64 = 1.0 / 32.0;
 /// The most places in the code that compute one value.
 const MAX_PLACES: usize = 16;
 /// Only so many of a value's latest demands are looked through for an equal one, which keeps the time linear.
@@ -258,7 +260,8 @@ impl<'p> Finder<'p> {
         }
         let repeats = demands.iter().map(|demand| self.evaluations(demand, elements)).sum::<f64>() / elements as f64;
         let is_light = |light: &Light| !(light.only_beside_memory() && self.stays_in_registers(demands));
-        let is_cheap = repeats <= 1.0 || repeats <= MAX_REPEATS && self.light.get(&value).is_some_and(is_light);
+        let once = if self.host && elements >= LARGE { 1.0 + SLIVER } else { 1.0 };
+        let is_cheap = repeats <= once || repeats <= MAX_REPEATS && self.light.get(&value).is_some_and(is_light);
         match op.kind {
             OpKind::DynamicSlice => true,
             // A CPU stages no tiles, and would gather a strided one again for each row of a matmul.
@@ -318,11 +321,15 @@ impl<'p> Finder<'p> {
         let stage = &self.stages[demand.stage];
         let marks = self.marks(&demand.at);
         let varies_while_reducing = marks >> stage.kept != 0;
+        // A thread has all of a short last dimension along which arrays are interleaved.
+        let is_interleaved =
+            |dim: usize| self.host && dim + 1 == stage.space.len() && stage.op.kind == OpKind::Concatenate { dim };
+        let is_shared = |dim: usize| stage.space[dim] <= SHORT && (elements >= LARGE || is_interleaved(dim));
         let (mut distinct, mut again) = (demand.times, 1.0);
         for (dim, &size) in stage.space.iter().enumerate() {
             if marks & 1 << dim != 0 {
                 distinct *= size as f64;
-            } else if (dim < stage.kept || varies_while_reducing) && (size > SHORT || elements < LARGE) {
+            } else if (dim < stage.kept || varies_while_reducing) && !is_shared(dim) {
                 again *= size as f64;
             }
         }

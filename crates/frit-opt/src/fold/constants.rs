@@ -9,7 +9,7 @@ use frit_types::{ArrayType, BinaryOp, DType, Dims, UnaryOp, strides};
 use half::{bf16, f16};
 use smallvec::smallvec;
 
-use super::Spread;
+use super::{Range, Spread};
 use crate::builder::{Builder, Node};
 
 /// The most elements that are computed at compile time for one op.
@@ -54,8 +54,13 @@ pub(super) fn constant(b: &mut Builder, node: &mut Node) -> Option<Value> {
     } else if literal.splat().is_none() && (1..count).all(|position| literal.bits(position) == literal.bits(0)) {
         *literal = Literal::from_bits(dtype, [literal.bits(0)]);
     }
-    if literal.splat().is_some() || count > SMALL {
+    if literal.splat().is_some() {
         return None;
+    }
+    if count > SMALL {
+        let dim = shape.iter().position(|&size| size == count).filter(|_| dtype.is_integer())?;
+        let counts = (0..count).all(|position| dtype.integer(literal.bits(position)) == position as i128);
+        return counts.then(|| b.iota(dtype, shape, dim));
     }
 
     let steps = strides(shape);
@@ -87,6 +92,12 @@ pub(super) fn iota(b: &mut Builder, ty: &ArrayType, dim: usize) -> Option<Value>
         let count = b.iota(ty.dtype, &ty.shape[dim..=dim], 0);
         b.broadcast(count, &[dim], &ty.shape)
     })
+}
+
+/// Whether a value is 0, 1, 2, ... in integers that do not wrap around.
+pub(super) fn is_count(b: &Builder, value: Value) -> bool {
+    let (dtype, last) = (b.dtype(value), b.ty(value).elements() as i128 - 1);
+    matches!(b.kind(value), Some(OpKind::Iota { .. })) && dtype.is_integer() && last <= Range::of_type(dtype).high
 }
 
 /// Whether a value's elements are known at compile time, without building them.

@@ -4,7 +4,7 @@ use frit_ir::{OpKind, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction, UnaryOp};
 
 use super::Range;
-use super::constants::{decode, encode, splat_bits};
+use super::constants::{decode, encode, is_count, splat_bits};
 use super::spread::{Placement, Spread};
 use crate::builder::{Builder, Node};
 
@@ -23,6 +23,11 @@ pub(super) fn fold(b: &mut Builder, node: &mut Node) -> Option<Value> {
         }
         (OpKind::Select, &[predicate, x, y]) => select(b, predicate, x, y),
         (OpKind::Convert | OpKind::Bitcast, &[x]) if *b.ty(x) == node.ty => Some(x),
+        (OpKind::Convert, &[x])
+            if dtype.is_integer() && is_count(b, x) && Range::of_type(dtype).contains(b.range(x)) =>
+        {
+            Some(b.iota(dtype, &node.ty.shape, 0))
+        }
         (OpKind::Convert, &[x]) => lossless_source(b, x).map(|source| b.convert(source, dtype)),
         (OpKind::Bitcast, &[x]) if b.ty(x).shape != node.ty.shape => return None,
         // A 16-bit float may be carried in f32, and is rounded by a cast to its bits.
@@ -119,6 +124,14 @@ fn binary(b: &mut Builder, op: BinaryOp, x: Value, y: Value) -> Option<Value> {
         Divide if float => {
             let reciprocal = b.full_like(x, exact_reciprocal(dtype, bits?)?);
             b.binary(Multiply, x, reciprocal)
+        }
+        Remainder if !float && x_range.low >= 0 && x_range.high < y_range.low => x,
+        Add if !float
+            && bits.is_some()
+            && let Some(inner) = b.node(x)
+            && inner.kind == OpKind::Binary(Subtract) =>
+        {
+            (inner.operands[1] == y).then_some(inner.operands[0])?
         }
         Add if !float && bits.is_some() => {
             let inner = b.node(x).filter(|inner| inner.kind == OpKind::Binary(Add))?;

@@ -8,6 +8,7 @@ use frit_ir::{Indexing, Op, OpKind, Region, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims};
 use smallvec::smallvec;
 
+use super::constants::is_count;
 use super::spread::Placement;
 use super::{Range, Spread, constants};
 use crate::builder::{Builder, Node};
@@ -156,12 +157,6 @@ impl Access {
         }
         Some(starts)
     }
-}
-
-/// Whether a value is 0, 1, 2, ... in integers that do not wrap around.
-fn is_count(b: &Builder, value: Value) -> bool {
-    let (dtype, last) = (b.dtype(value), b.ty(value).elements() as i128 - 1);
-    matches!(b.kind(value), Some(OpKind::Iota { .. })) && dtype.is_integer() && last <= Range::of_type(dtype).high
 }
 
 pub(super) fn gather(b: &mut Builder, node: &Node, indexing: &Indexing) -> Option<Value> {

@@ -38,7 +38,22 @@ impl Range {
         self.low <= other.low && other.high <= self.high
     }
 
-    fn union(self, other: Self) -> Self {
+    /// Sums and products saturate, far beyond any type.
+    pub fn plus(self, other: Self) -> Self {
+        self.corners(other, i128::saturating_add)
+    }
+
+    pub fn times(self, other: Self) -> Self {
+        self.corners(other, i128::saturating_mul)
+    }
+
+    /// The range of a function that is monotonic in each argument.
+    fn corners(self, other: Self, f: fn(i128, i128) -> i128) -> Self {
+        let along = |x: i128| Self::between(f(x, other.low), f(x, other.high));
+        along(self.low).union(along(self.high))
+    }
+
+    pub fn union(self, other: Self) -> Self {
         Self { low: self.low.min(other.low), high: self.high.max(other.high) }
     }
 
@@ -98,9 +113,7 @@ fn unwrapped(b: &Builder, node: &Node) -> Option<Range> {
 
 fn binary(op: BinaryOp, x: Range, y: Range) -> Option<Range> {
     use BinaryOp::*;
-    let corners = |f: fn(i128, i128) -> i128| {
-        Range::between(f(x.low, y.low), f(x.low, y.high)).union(Range::between(f(x.high, y.low), f(x.high, y.high)))
-    };
+    let corners = |f| x.corners(y, f);
     Some(match op {
         Add => corners(i128::saturating_add),
         Subtract => corners(i128::saturating_sub),

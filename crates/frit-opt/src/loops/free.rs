@@ -69,7 +69,7 @@ fn rebuild(rewriter: &mut Rewriter, survey: &Survey, op: &Op, candidates: &[Regi
     let initial = rewriter.values(&op.operands);
     let entries: Vec<Values> = candidates.iter().map(|tests| rewriter.inline(tests, &initial)).collect();
     let mut types = rewriter.b.types(&initial);
-    let params = rewriter.b.enter(&types);
+    let params = rewriter.enter_body(op, &initial);
     let next = rewriter.inline(&op.regions[1], &params);
     let iteration = Iteration {
         initial,

@@ -204,22 +204,27 @@ impl Caller<'_> {
         let (b, sizes) = (&mut *self.b, &self.problem.sizes);
         let (last, n) = (self.rows + sizes.len() - 1, sizes[sizes.len() - 1]);
         let spectrum = Number::unpack(b, spectrum, true);
-        let opposite = spectrum.conjugate(b).map(|part| {
-            (self.rows..last).fold(part, |x, dim| {
-                let [first, rest] = [0..1, 1..b.ty(x).shape[dim]].map(|range| b.slice_along(x, dim, range));
-                let rest = b.reverse(rest, &[dim]);
-                b.concatenate(&[first, rest], dim)
-            })
-        });
-        let half = b.full_like(spectrum.re, 0.5);
-        let [x, y] = [spectrum, opposite].map(|x| x.multiply(b, half.into()));
-        let (mean, frequency) = (x.add(b, y), b.iota(DType::I64, &b.shape(half), last));
-        let [lowest, highest] = [0, if n.is_multiple_of(2) { n / 2 } else { 0 }].map(|own| {
+        let shape = b.shape(spectrum.re);
+        let frequency = b.iota(DType::I64, &shape, last);
+        let own_opposites = [0].into_iter().chain(n.is_multiple_of(2).then_some(n / 2));
+        let symmetric = own_opposites.fold(spectrum, |symmetric, own| {
+            let edge = spectrum.map(|part| b.slice_along(part, last, own..own + 1));
+            let half = b.full_like(edge.re, 0.5);
+            let halved = edge.multiply(b, half.into());
+            let mirrored = halved.map(|part| {
+                (self.rows..last).fold(part, |x, dim| {
+                    let [first, rest] = [0..1, 1..shape[dim]].map(|range| b.slice_along(x, dim, range));
+                    let rest = b.reverse(rest, &[dim]);
+                    b.concatenate(&[first, rest], dim)
+                })
+            });
+            let opposite = mirrored.conjugate(b);
+            let mean = halved.add(b, opposite).map(|part| b.broadcast(part, &Dims::from_iter(0..=last), &shape));
             let own = b.full_like(frequency, own as f64);
-            b.compare(Direction::Eq, frequency, own)
+            let is_own = b.compare(Direction::Eq, frequency, own);
+            Number::select(b, is_own, mean, symmetric)
         });
-        let is_own = b.binary(BinaryOp::Or, lowest, highest);
-        Number::select(b, is_own, mean, spectrum).pack(b)
+        symmetric.pack(b)
     }
 
     /// Undoing the exchanges, the last first, takes each row back to where it came from.

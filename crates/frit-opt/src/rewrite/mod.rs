@@ -2,13 +2,16 @@
 //!
 //! The program being read is the *source*. Its values are *old*, and the builder's are *new*.
 
+mod inductions;
+
 use std::borrow::Borrow;
 
 use cranelift_entity::SecondaryMap;
-use frit_ir::{Counter, Op, OpKind, Program, Region, Value, Values};
-use frit_types::{ArrayType, BinaryOp, DType, Direction};
-use rustc_hash::{FxHashMap, FxHashSet};
+use frit_ir::{Op, OpKind, Program, Region, Value, Values};
+use frit_types::{ArrayType, DType};
+use rustc_hash::FxHashMap;
 
+use self::inductions::Induction;
 use crate::builder::{Builder, is_node};
 use crate::fold::{Range, splat_bits};
 use crate::{carries, prune};
@@ -171,23 +174,26 @@ impl Rewriter<'_> {
                 return initial;
             }
         }
-        let counter = frit_ir::counter(op, |old| self.scalar(old));
-        let inductions = self.inductions(op, &initial, counter);
+        let inductions = self.inductions(op, &initial);
         let ranges: Vec<_> = inductions.iter().map(|induction| (induction.carry, induction.inside)).collect();
-        let regions = vec![self.condition(condition), self.region_assuming(body, &ranges)];
+        let regions = vec![self.condition(condition, &inductions), self.region_assuming(body, &ranges)];
         let types = self.b.types(&initial);
         let mut results = self.b.emit(OpKind::While, &initial, regions, &types);
-        for Induction { carry, end, .. } in inductions {
-            if let Some(end) = end {
-                results[carry] = self.b.splat(types[carry].clone(), end as u64);
+        for Induction { carry, after, .. } in inductions {
+            match after.only() {
+                Some(end) => results[carry] = self.b.splat(types[carry].clone(), end as u64),
+                None => self.b.assume(results[carry], after),
             }
         }
         results
     }
 
     /// Copies a loop's condition. A mask that has turned out to be invariant is no carry any more, and so no mask.
-    fn condition(&mut self, condition: &Region) -> Region {
+    fn condition(&mut self, condition: &Region, inductions: &[Induction]) -> Region {
         let params = self.b.enter(&types(self.source, &condition.params));
+        for &Induction { carry, inside, after } in inductions {
+            self.b.assume(params[carry], inside.union(after));
+        }
         let mut test = self.inline(condition, &params);
         if self.b.ty(test[0]).rank() > 0 && !params.contains(&test[0]) {
             test[0] = self.b.any(test[0]);
@@ -195,70 +201,9 @@ impl Rewriter<'_> {
         self.b.leave(test)
     }
 
-    /// The carries that advance by a constant step and provably do not wrap around.
-    fn inductions(&self, op: &Op, initial: &[Value], counter: Option<Counter>) -> Vec<Induction> {
-        let (condition, body) = (&op.regions[0], &op.regions[1]);
-        let steps: FxHashMap<Value, (Value, i128)> = body.ops.iter().filter_map(|op| self.step(op)).collect();
-        let limits = self.limits(condition);
-        let induction = |carry: usize| {
-            let &(_, step) = steps.get(&body.results[carry]).filter(|(from, _)| *from == body.params[carry])?;
-            let (start, whole) = (self.b.range(initial[carry]), Range::of_type(self.b.dtype(initial[carry])));
-            if let (Some(Counter { iterations: iterations @ 1.., .. }), Some(start)) = (counter, start.only()) {
-                let end = step.checked_mul(iterations.into())?.checked_add(start)?;
-                let induction = Induction { carry, inside: Range::between(start, end - step), end: Some(end) };
-                return whole.contains(Range::between(start, end)).then_some(induction);
-            }
-            let limit = *limits.get(&condition.params[carry])?;
-            let inside = Range::between(start.low, limit - 1);
-            (step > 0 && limit - 1 + step <= whole.high).then_some(Induction { carry, inside, end: None })
-        };
-        (0..initial.len()).filter_map(induction).collect()
-    }
-
-    /// For each old integer that a condition requires to be less than something, the most that this can be.
-    fn limits(&self, condition: &Region) -> FxHashMap<Value, i128> {
-        let mut required: FxHashSet<Value> = condition.results.iter().copied().collect();
-        let mut limits = FxHashMap::<Value, i128>::default();
-        for op in condition.ops.iter().rev() {
-            match (&op.kind, &op.operands[..]) {
-                _ if !op.results.iter().any(|result| required.contains(result)) => {}
-                (OpKind::Binary(BinaryOp::And), both) => required.extend(both),
-                (OpKind::Compare { direction: Direction::Lt, .. }, &[value, limit]) => {
-                    let whole = Range::of_type(self.source.types[limit].dtype);
-                    let most = match self.scalar(limit) {
-                        Some((dtype, bits)) => dtype.integer(bits),
-                        None => self.map[limit].map_or(whole, |limit| self.b.range(limit)).high,
-                    };
-                    limits.entry(value).and_modify(|known| *known = most.min(*known)).or_insert(most);
-                }
-                _ => {}
-            }
-        }
-        limits
-    }
-
-    /// For an old op that adds a constant to a scalar integer: its result, that integer and the constant.
-    fn step(&self, op: &Op) -> Option<(Value, (Value, i128))> {
-        let sign = match op.kind {
-            OpKind::Binary(BinaryOp::Add) => 1,
-            OpKind::Binary(BinaryOp::Subtract) => -1,
-            _ => return None,
-        };
-        let (dtype, bits) = self.scalar(op.operands[1]).filter(|(dtype, _)| dtype.is_integer())?;
-        Some((op.results[0], (op.operands[0], sign * dtype.integer(bits))))
-    }
-
     /// An old value as a scalar constant. It may belong to a region that has not been copied yet.
     fn scalar(&self, old: Value) -> Option<(DType, u64)> {
         let Some(new) = self.map[old] else { return self.scalars.get(old) };
         splat_bits(&self.b, new).filter(|_| self.b.ty(new).rank() == 0).map(|bits| (self.b.dtype(new), bits))
     }
-}
-
-struct Induction {
-    carry: usize,
-    /// Its values in the loop's body.
-    inside: Range,
-    /// Its value after the loop.
-    end: Option<i128>,
 }

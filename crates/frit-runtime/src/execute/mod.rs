@@ -1,5 +1,7 @@
 //! Running a schedule.
 
+mod speculation;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +9,7 @@ use cranelift_entity::{EntityRef, SecondaryMap};
 use frit_kernel::{CallId, KernelId, Schedule, Slot, Step};
 use frit_types::{ArrayType, Error, Result};
 
+use self::speculation::{Guess, Stop};
 use crate::pool::Constants;
 use crate::{
     Buffer, Callable, DevicePtr, KernelReport, Loading, Module, Pool, Watch, with_callers_floats, with_default_floats,
@@ -103,8 +106,8 @@ impl Executable {
             return Err(Error::Invalid(format!("the program takes {} arguments, not {}", params.len(), args.len())));
         }
         let (watch, _call) = (self.pool.watch(), self.pool.begin_call());
-        let mut run =
-            Run { executable: self, watch, slots: vec![None; slots.len()], pointers: Vec::new(), callbacks, timings };
+        let empty = vec![None; slots.len()];
+        let mut run = Run { executable: self, watch, slots: empty, pointers: vec![], callbacks, timings, guess: None };
         for (position, (&slot, arg)) in params.iter().zip(args).enumerate() {
             let ty = &slots[slot].ty;
             if arg.bytes() != ty.bytes() {
@@ -121,7 +124,7 @@ impl Executable {
         for ((slot, _), constant) in constants.iter().zip(self.constants.buffers(&self.pool, &self.schedule)?) {
             run.set(*slot, constant);
         }
-        with_default_floats(|| run.steps(steps))?;
+        with_default_floats(|| run.steps(steps).map_err(Stop::into_error))?;
         // A result may be one of the arguments, but must not follow what another library writes there.
         let own = |buffer: &Buffer| if buffer.is_exposed() { buffer.copy() } else { Ok(buffer.clone()) };
         results.iter().map(|&slot| own(run.get(slot)?)).collect()
@@ -137,6 +140,7 @@ struct Run<'a, 'b> {
     pointers: Vec<DevicePtr>,
     callbacks: &'a mut Callbacks<'b>,
     timings: Option<&'a mut Timings>,
+    guess: Option<Guess>,
 }
 
 impl Run<'_, '_> {
@@ -191,59 +195,58 @@ impl Run<'_, '_> {
         Ok(data)
     }
 
-    fn steps(&mut self, steps: &[Step]) -> Result<()> {
+    fn steps(&mut self, steps: &[Step]) -> Result<(), Stop> {
         for step in steps {
             self.watch.check()?;
-            match step {
-                Step::Allocate(slot) => {
-                    // The slot's old buffer goes first, so that it can be the new one.
-                    self.slots[slot.index()] = None;
-                    self.fill(*slot, self.executable.pool.allocate(self.ty(*slot).bytes()))?;
-                }
-                Step::Release(slot) => self.slots[slot.index()] = None,
-                Step::Assign { to, from } => self.assign(to, from)?,
-                Step::Unshare(slot) => {
-                    if self.get(*slot)?.is_shared() {
-                        self.copy(*slot)?;
-                    }
-                }
-                Step::Launch(launch) => {
-                    self.pointers.clear();
-                    for &slot in &launch.args {
-                        self.pointers.push(self.get(slot)?.ptr());
-                    }
-                    let total = self.timings.as_mut().map(|timings| &mut timings.kernels[launch.kernel]);
-                    timed(self.executable, total, || self.executable.module.launch(launch.kernel, &self.pointers))?;
-                }
-                Step::Call { call, args, results } => {
-                    let (args, results) = (self.buffers(args)?, self.buffers(results)?);
-                    let total = self.timings.as_mut().map(|timings| &mut timings.calls[*call]);
-                    let Executable { pool, calls, .. } = self.executable;
-                    timed(self.executable, total, || calls[call.index()].run(pool, &args, &results))?;
-                }
-                Step::Repeat { iterations, body } => {
-                    for _ in 0..*iterations {
-                        self.steps(body)?;
-                        self.executable.pool.device().end_iteration()?;
-                    }
-                }
-                Step::While { head, condition, body } => loop {
-                    self.steps(head)?;
-                    if self.scalar(*condition)? == [0] {
-                        break;
-                    }
-                    self.steps(body)?;
-                },
-                Step::Case { index, branches } => {
-                    let named = usize::try_from(i32::from_ne_bytes(self.scalar(*index)?)).ok();
-                    if let Some(branch) = named.and_then(|index| branches.get(index)).or(branches.last()) {
-                        self.steps(branch)?;
-                    }
-                }
-                Step::Callback { id, args, results } => self.callback(*id, args, results)?,
-            }
+            self.speculatively(step)?;
         }
-        self.watch.check()
+        Ok(self.watch.check()?)
+    }
+
+    fn step(&mut self, step: &Step) -> Result<(), Stop> {
+        match step {
+            Step::Allocate(slot) => {
+                // The slot's old buffer goes first, so that it can be the new one.
+                self.slots[slot.index()] = None;
+                self.fill(*slot, self.executable.pool.allocate(self.ty(*slot).bytes()))?;
+            }
+            Step::Release(slot) => self.slots[slot.index()] = None,
+            Step::Assign { to, from } => self.assign(to, from)?,
+            Step::Unshare(slot) => {
+                if self.get(*slot)?.is_shared() {
+                    self.copy(*slot)?;
+                }
+            }
+            Step::Launch(launch) => {
+                self.pointers.clear();
+                for &slot in &launch.args {
+                    self.pointers.push(self.get(slot)?.ptr());
+                }
+                let total = self.timings.as_mut().map(|timings| &mut timings.kernels[launch.kernel]);
+                timed(self.executable, total, || self.executable.module.launch(launch.kernel, &self.pointers))?;
+            }
+            Step::Call { call, args, results } => {
+                let (args, results) = (self.buffers(args)?, self.buffers(results)?);
+                let total = self.timings.as_mut().map(|timings| &mut timings.calls[*call]);
+                let Executable { pool, calls, .. } = self.executable;
+                timed(self.executable, total, || calls[call.index()].run(pool, &args, &results))?;
+            }
+            Step::Repeat { iterations, body } => {
+                for _ in 0..*iterations {
+                    self.steps(body)?;
+                    self.executable.pool.device().end_iteration()?;
+                }
+            }
+            Step::While { head, condition, body } => self.while_loop(head, *condition, body)?,
+            Step::Case { index, branches } => {
+                let named = usize::try_from(i32::from_ne_bytes(self.scalar(*index)?)).ok();
+                if let Some(branch) = named.and_then(|index| branches.get(index)).or(branches.last()) {
+                    self.steps(branch)?;
+                }
+            }
+            Step::Callback { id, args, results } => self.callback(*id, args, results)?,
+        }
+        Ok(())
     }
 
     fn buffers(&self, slots: &[Slot]) -> Result<smallvec::SmallVec<[Buffer; 16]>> {
