@@ -14,9 +14,9 @@ use crate::plan::{self, Plan};
 
 /// Each round can open one more level of nested loops.
 const MAX_ROUNDS: usize = 3;
-/// By what factor a later plan must be faster. It has more kernels without loops, which are only estimated, and the
-/// median kernel takes about this much longer than its estimate.
-const MARGIN: f64 = 1.25;
+/// By what factor a later plan, which has more kernels to compile, must be faster. It is small, because on an H200 the
+/// large loop kernels of the benchmark suites exceed their judged times by more than other kernels do their estimates.
+const MARGIN: f64 = 1.1;
 
 pub struct Judged<'p> {
     pub plan: Plan<'p>,
