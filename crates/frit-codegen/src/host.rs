@@ -78,7 +78,7 @@ struct Writer<'a, 'p> {
     slots: FxHashMap<Value, Slot>,
     constants: FxHashMap<(&'p ArrayType, &'p frit_ir::Literal), Slot>,
     kernels: Kernels,
-    /// Where the loops at thread scope come from.
+    /// Where the loops come from whose instances are threads that leave on their own.
     free_loops: FxHashSet<Loc>,
 }
 
@@ -140,7 +140,12 @@ impl<'p> Writer<'_, 'p> {
         }
         let scope = layout.scope(self.passes.target);
         self.schedule.remarks.extend(remarks::in_kernel(self.graph, fusion, &layout, scope));
-        self.free_loops.extend(fusion.loops().filter(|_| scope == Scope::Thread).map(|stage| stage.op.loc));
+        self.free_loops.extend(
+            fusion
+                .loops()
+                .filter(|stage| scope == Scope::Thread && stage.op.mask().is_some())
+                .map(|stage| stage.op.loc),
+        );
         self.schedule.fallbacks.extend(fallbacks.into_iter().chain(fusion.boundary.fallback()));
         let mut source = vec![];
         fusion.members.iter().rev().for_each(|member| member.stage.collect_source(&mut source));

@@ -50,6 +50,13 @@ pub struct Access {
     pub flow: Flow,
 }
 
+impl Access {
+    /// Whether a long reduction reads it, and only the elements of different results are neighbours.
+    pub fn runs_down_columns(&self) -> bool {
+        self.flow == Flow::In && self.steps >= FAR && self.strides.contains(&1) && usize::from(self.local_stride) == FAR
+    }
+}
+
 /// How a kernel's instances are laid on the device.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::LibraryChoice;
 
+/// The first compute capability whose tensor cores take fp8.
+const FP8_FROM: u32 = 89;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Choice {
     problem: Problem,
@@ -83,6 +86,11 @@ fn pays(offer: &Offer, problem: &Problem, in_loop: bool, target: &Target) -> boo
             return sized.order() >= least;
         }
         (_, Problem::Routine(_)) => return false,
+        (_, Problem::Matmul(matmul))
+            if matmul.right.is_narrow() && target.architecture.capability() < Some(FP8_FROM) =>
+        {
+            return false;
+        }
         (_, Problem::Matmul(matmul)) => matmul.sizes,
         (_, Problem::Convolution(convolution)) => convolution.sizes(),
     };

@@ -98,6 +98,14 @@ pub enum OpKind {
     /// Result dimensions: batch, free ones of the left operand, free ones of the right. The operands have one element
     /// type; the result's may differ. Sums of floats are carried in at least `f32`.
     Dot(Box<DotDims>),
+    /// A grouped matmul. Operands: left `[m, k]`, right, and an `i32` for each group: the row at which it ends. The ends
+    /// do not decrease, and lie from 0 to `m`. Right is `[groups, k, n]`, and the result `[m, n]` has each row times the
+    /// matrix of its group, or zeros beyond the last. With `sums_rows`, right is `[m, n]`, and the result
+    /// `[groups, k, n]` has the sum over each group's rows.
+    RaggedDot {
+        sums_rows: bool,
+        precision: Precision,
+    },
     /// Operands: n arrays. Region: from (a0, b0, a1, b1, ...) to whether a comes before b. Always stable.
     Sort {
         dim: usize,
@@ -198,6 +206,7 @@ impl OpKind {
             Self::ReduceWindow { .. } => "reduce_window",
             Self::Scan { .. } => "scan",
             Self::Dot(_) => "dot",
+            Self::RaggedDot { .. } => "ragged_dot",
             Self::Sort { .. } => "sort",
             Self::Routine { routine, .. } => routine.name(),
             Self::Call(_) => "call",
@@ -250,7 +259,7 @@ impl Place {
 
 named_enum! {
     /// Who has written a `Grid`: the user, or a pass. It serves only to say so in notes.
-    pub enum Author { Pallas = "pallas", Rust = "rust", Attention = "attention", Sort = "sort" }
+    pub enum Author { Pallas = "pallas", Rust = "rust", Attention = "attention", Sort = "sort", RaggedDot = "ragged_dot" }
 }
 
 named_enum! {

@@ -169,6 +169,19 @@ pub(crate) fn result_types(kind: &OpKind, operands: &[&ArrayType], declared: &[A
             require!(a.dtype == b.dtype, "its operands must have one element type");
             ArrayType { dtype: stated().unwrap_or(a).dtype, shape: dot_shape(dims, a, b)? }
         }
+        OpKind::RaggedDot { sums_rows, .. } => {
+            let [a, b, ends] = exactly(operands)?;
+            require!(
+                a.dtype == b.dtype && ends.dtype == DType::I32,
+                "its factors must have one type, and its ends i32"
+            );
+            let shape = match (sums_rows, &a.shape[..], &b.shape[..], &ends.shape[..]) {
+                (false, &[m, k], &[groups, terms, n], &[count]) if (groups, terms) == (count, k) => vec![m, n],
+                (true, &[m, k], &[rows, n], &[groups]) if rows == m => vec![groups, k, n],
+                _ => return Err("the shapes of its operands do not fit each other".into()),
+            };
+            ArrayType::new(stated().unwrap_or(a).dtype, &shape)
+        }
         OpKind::Sort { dim } => {
             distinct_dims([dim], one_shape(operands)?)?;
             return Ok(owned(operands));

@@ -6,7 +6,7 @@
 
 use cranelift_entity::{PrimaryMap, SecondaryMap};
 use frit_ir::{Op, OpKind, Program, Region, Value};
-use frit_types::ArrayType;
+use frit_types::{ArrayType, BinaryOp};
 use rustc_hash::FxHashMap;
 
 use crate::builder::is_node;
@@ -86,7 +86,9 @@ impl Hoister<'_> {
         let chain = operands().map(|place| place.chain).max().unwrap_or(0) + 1;
         let size: usize = op.results.iter().map(|&result| self.types[result].bytes()).sum();
         let least = if matches!(op.kind, OpKind::Dot(_)) { MATMUL_BYTES } else { NEGLIGIBLE_BYTES };
-        let cheap_to_keep = !is_view(&op.kind) && size <= bytes.clamp(least, MAX_BYTES);
+        // A field of packed bits is decoded as it is read. Kept apart, all the fields would take more than their source.
+        let is_field = size > MATMUL_BYTES && extracts_bits(&op.kind);
+        let cheap_to_keep = !is_view(&op.kind) && !is_field && size <= bytes.clamp(least, MAX_BYTES);
         let bytes = bytes.min(size);
 
         if reach < level && cheap_to_keep {
@@ -147,6 +149,11 @@ impl Hoister<'_> {
             self.places[value] = Position { level, reach: level, bytes: self.types[value].bytes(), chain: 0 };
         }
     }
+}
+
+fn extracts_bits(kind: &OpKind) -> bool {
+    use BinaryOp::*;
+    matches!(kind, OpKind::Bitcast | OpKind::Binary(And | ShiftLeft | ShiftRightLogical | ShiftRightArithmetic))
 }
 
 fn is_view(kind: &OpKind) -> bool {

@@ -90,7 +90,7 @@ const fn optional(name: &'static str, run: fn(Program, &Context) -> Program) -> 
 
 /// The passes, in the order in which they run. Each relies on the first two having run.
 pub const PASSES: &[Pass] = &[
-    required("legalize", |program, _| legalize(program)),
+    required("legalize", legalize::with_libraries),
     required("simplify", |program, _| rewrite::simplify(program)),
     // Before all that could treat two copies of an array differently.
     optional("recompute-extremes", |program, _| extremes::recompute_extremes(program)),

@@ -243,6 +243,11 @@ impl Translation<'_> {
                 Some(OpKind::Callback { id, effects: self.tables.boolean(effects)? })
             }
             b"frit.grid" | b"frit.load" | b"frit.store" | b"frit.atomic" => Some(self.grid_op(target, config)?),
+            b"frit.ragged_dot" => {
+                let words: Vec<&[u8]> = self.tables.string(config)?.split(|&byte| byte == b' ').collect();
+                let precision = if words.contains(&&b"highest"[..]) { Precision::Highest } else { Precision::Default };
+                Some(OpKind::RaggedDot { sums_rows: words.contains(&&b"sums_rows"[..]), precision })
+            }
             target if let Some(kind) = called_elementwise(target) => Some(kind),
             target if let Some(routine) = routines::named(target) => Some(self.called_routine(routine, config)?),
             // These say where or in what layout an array lies, which changes no value.

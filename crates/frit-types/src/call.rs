@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ArrayType, Convolution, DType, Matmul, Routine, SizedRoutine};
+use crate::{ArrayType, Convolution, DType, Matmul, MatmulOperand, Routine, SizedRoutine};
 
 crate::named_enum! {
     #[derive(Serialize, Deserialize)]
@@ -16,8 +16,14 @@ impl Library {
     pub fn has(self, problem: &Problem) -> bool {
         match (self, problem) {
             (_, Problem::Routine(sized)) => self.has_routine(sized.routine),
-            (Self::Faer, Problem::Matmul(matmul)) => !matmul.gelu,
-            (Self::Faer, Problem::Convolution(_)) => true,
+            (Self::Faer, Problem::Matmul(matmul)) => !matmul.gelu && !matmul.arithmetic.has_bytes(),
+            (Self::Faer, Problem::Convolution(convolution)) => !convolution.arithmetic.has_bytes(),
+            (Self::CuBlasLt, Problem::Matmul(matmul)) if matmul.arithmetic.has_bytes() => {
+                let Matmul { sizes, factors: [left, right], .. } = matmul;
+                let is_aligned =
+                    [sizes.terms, sizes.columns].iter().all(|size| size.is_multiple_of(MatmulOperand::ALIGNMENT));
+                is_aligned && !left.transposed && right.transposed && !(matmul.bias || matmul.addend || matmul.gelu)
+            }
             // In double precision a bias would be a second kernel.
             (Self::CuBlasLt, Problem::Matmul(matmul)) => !(matmul.bias && matmul.arithmetic.result == DType::F64),
             (Self::CuDnn, Problem::Convolution(Convolution { arithmetic, axes, .. })) => {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ArrayType, DType};
 
-/// The numbers of a matmul or a convolution. Sums are carried in at least `f32`, and rounded once.
+/// The numbers of a matmul or a convolution. Sums are carried in `i32` or at least `f32`, and rounded once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Arithmetic {
     pub operands: DType,
@@ -17,10 +17,19 @@ impl Arithmetic {
     pub fn is_valid(self) -> bool {
         match self.operands {
             DType::F16 | DType::BF16 => !self.tf32 && [self.operands, DType::F32].contains(&self.result),
+            DType::F8E4M3Fn | DType::F8E5M2 => {
+                !self.tf32 && [DType::F16, DType::BF16, DType::F32].contains(&self.result)
+            }
+            DType::I8 => !self.tf32 && self.result == DType::I32,
             DType::F32 => self.result == DType::F32,
             DType::F64 => !self.tf32 && self.result == DType::F64,
             _ => false,
         }
+    }
+
+    /// Tensor cores take such operands only with their terms side by side in memory.
+    pub fn has_bytes(self) -> bool {
+        self.operands.bytes() == 1
     }
 }
 
@@ -60,13 +69,17 @@ impl MatmulOperand {
     pub const ALIGNMENT: usize = 16;
 }
 
-/// `gelu(left right + bias + addend)`, with the operands in that order, of which the last two are optional. The result
-/// and the addend are dense arrays `[batch, rows, columns]`, and the bias is one row. All three have one type.
+/// `gelu(left right scale + bias + addend)`, with the operands in that order, of which the last three are optional. The
+/// result and the addend are dense arrays `[batch, rows, columns]`, and the bias is one row. All three have one type.
+/// The scale is one `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Matmul {
     pub arithmetic: Arithmetic,
     pub sizes: MatmulSizes,
     pub factors: [MatmulOperand; 2],
+    /// The type of the right factor. It differs from the left's only between the two kinds of fp8.
+    pub right: DType,
+    pub scale: bool,
     pub bias: bool,
     pub addend: bool,
     /// Whether [`gelu`] is applied.
@@ -74,6 +87,16 @@ pub struct Matmul {
 }
 
 impl Matmul {
+    /// With nothing but the product.
+    pub fn new(arithmetic: Arithmetic, sizes: MatmulSizes, factors: [MatmulOperand; 2]) -> Self {
+        let right = arithmetic.operands;
+        Self { arithmetic, sizes, factors, right, scale: false, bias: false, addend: false, gelu: false }
+    }
+
+    pub fn dtype(&self, side: usize) -> DType {
+        [self.arithmetic.operands, self.right][side]
+    }
+
     /// How many lines a matrix of the left (0) or the right factor has, and their length.
     pub fn lines(&self, side: usize) -> [usize; 2] {
         let MatmulSizes { rows, columns, terms, .. } = self.sizes;
@@ -95,11 +118,17 @@ impl Matmul {
             let is_aligned = offset.is_multiple_of(MatmulOperand::ALIGNMENT / arithmetic.operands.bytes());
             is_aligned && line_stride >= self.lines(side)[1] && offset.saturating_add(self.span(side)) <= elements
         };
-        if !(arithmetic.is_valid() && self.sizes.multiplications() > 0 && fits(0) && fits(1)) {
+        let is_fp8 = |side: usize| {
+            self.dtype(side).is_narrow() && Arithmetic { operands: self.dtype(side), ..arithmetic }.is_valid()
+        };
+        let agree = self.right == arithmetic.operands && !self.scale || is_fp8(0) && is_fp8(1);
+        if !(arithmetic.is_valid() && agree && self.sizes.multiplications() > 0 && fits(0) && fits(1)) {
             return None;
         }
         let result = ArrayType::new(arithmetic.result, &[batch, rows, columns]);
-        let mut operands = factors.map(|factor| ArrayType::new(arithmetic.operands, &[factor.elements])).to_vec();
+        let mut operands =
+            factors.map(|factor| ArrayType::new(arithmetic.operands.stored(), &[factor.elements])).to_vec();
+        operands.extend(self.scale.then(|| ArrayType::scalar(DType::F32)));
         operands.extend(self.bias.then(|| ArrayType::new(arithmetic.result, &[columns])));
         operands.extend(self.addend.then(|| result.clone()));
         Some([operands, vec![result]])

@@ -14,7 +14,9 @@ from jax._src.lib import xla_client
 from frit import _native
 
 PLATFORM = "frit"
-_PARTS = "callbacks collectives deferred dlpack elementary executables exit export linalg platforms rules stateful"
+_PARTS = (
+    "callbacks collectives deferred dlpack elementary executables exit export linalg platforms ragged rules stateful"
+)
 
 
 def initialize() -> None:

@@ -15,6 +15,7 @@
 mod allocator;
 mod blocked;
 mod code;
+mod columns;
 mod control;
 mod distribution;
 mod evaluate;

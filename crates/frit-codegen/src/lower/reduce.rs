@@ -10,6 +10,7 @@ use frit_kernel::{Binary, Reg, Ty, element};
 use frit_types::{BinaryOp, DType, Direction};
 
 use super::blocked::{MAX_CHAIN, Steps};
+use super::columns::Columns;
 use super::distribution::{Distribution, Packet};
 use super::flow::Flow;
 use super::memref::MemRef;
@@ -39,12 +40,14 @@ struct Partial<'a, 'p> {
 pub struct Reductions<'a, 'p> {
     /// Those that wait for a barrier, which they share.
     pending: Vec<Partial<'a, 'p>>,
+    columns: Vec<Columns<'a, 'p>>,
     hoisted: Hoisted,
 }
 
 impl Reductions<'_, '_> {
     pub fn is_pending(&self, value: Value) -> bool {
-        self.pending.iter().any(|partial| partial.stage.op.results.contains(&value))
+        let stages = self.pending.iter().map(|partial| partial.stage);
+        stages.chain(self.columns.iter().map(|columns| columns.stage)).any(|stage| stage.op.results.contains(&value))
     }
 }
 
@@ -74,6 +77,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         };
         let (results, steps) = sharer.share_lanes(stage, &shape, &sizes);
         let distributed = sharer.scattering_lanes(op, &results, &steps);
+        let by_columns = sharer.is_by_columns(op, &results, &steps);
         let in_fragments = sharer.reduced_fragments(stage, &shape, &sizes).is_some();
         let unrolled = results.slots() <= self.instance.max_slots(&results);
         let warp = self.instance.target.warp as usize;
@@ -87,17 +91,21 @@ impl<'a, 'p> Lowering<'a, 'p> {
         } else {
             steps.clone()
         };
-        op.results.iter().for_each(|&value| self.create(value, unrolled.then_some(&last)));
+        op.results.iter().for_each(|&value| self.create(value, (unrolled && !by_columns).then_some(&last)));
         let visit = &mut |this: &mut Self, packets: &[Packet]| {
             let points = this.at_points(packets, &origin, |_, at| Coords::from(at));
             let rounds = points.len().div_ceil(this.instance.strategy.totals_together).max(1);
             let together = points.chunks(points.len().div_ceil(rounds).max(1));
             let mut totals: Vec<_> =
                 together.flat_map(|points| this.own_steps(stage, points, &steps, &first_step, in_fragments)).collect();
+            if by_columns {
+                let columns = this.publish_columns(stage, (&results, &steps), packets, &totals);
+                return this.reductions.columns.push(columns);
+            }
             let mut packets = packets.to_vec();
             if distributed > 1 {
                 (totals, packets) =
-                    (this.scatter_totals(op, totals, distributed), this.instance.all_packets(&mut this.code, &last));
+                    (this.scatter_totals(op, totals, 1, distributed), this.instance.all_packets(&mut this.code, &last));
             }
             let totals =
                 totals.into_iter().map(|total| this.across_lanes(op, total, rest.stride, rest.span().min(warp)));
@@ -112,13 +120,21 @@ impl<'a, 'p> Lowering<'a, 'p> {
         }
     }
 
-    /// Combines runs of `lanes` lanes that all hold a part of every total, and leaves each total with one lane of the
-    /// run. Every round halves what a lane holds, so this takes one shuffle for each total, not one for each round.
-    fn scatter_totals(&mut self, op: &Op, mut totals: Vec<Vec<Reg>>, lanes: usize) -> Vec<Vec<Reg>> {
+    /// Combines runs of `lanes` lanes, `stride` apart, that all hold a part of every total, and leaves each total with
+    /// one lane of the run. Every round halves what a lane holds, so this takes one shuffle for each total, not one for
+    /// each round.
+    pub(super) fn scatter_totals(
+        &mut self,
+        op: &Op,
+        mut totals: Vec<Vec<Reg>>,
+        stride: usize,
+        lanes: usize,
+    ) -> Vec<Vec<Reg>> {
         totals.resize(totals.len().next_multiple_of(lanes), totals[totals.len() - 1].clone());
         let thread = self.code.b.thread();
-        let lane = self.code.b.binary_imm(Binary::And, thread, lanes as i64 - 1);
-        for bit in 0..lanes.ilog2() {
+        let span = stride * lanes;
+        let lane = self.code.b.binary_imm(Binary::And, thread, span as i64 - 1);
+        for bit in stride.ilog2()..span.ilog2() {
             let partner = self.code.b.binary_imm(Binary::Xor, lane, 1 << bit);
             let own_bit = self.code.b.binary_imm(Binary::And, lane, 1 << bit);
             let even = self.code.b.compare_imm(Direction::Eq, own_bit, 0);
@@ -130,7 +146,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
                         self.code.b.select(even, pair[0][0], pair[1][0]),
                         self.code.b.select(even, pair[1][0], pair[0][0]),
                     );
-                    let taken = self.code.b.shuffle(given, partner, lanes as u32);
+                    let taken = self.code.b.shuffle(given, partner, span as u32);
                     self.combine(op, &[kept], &[taken])
                 });
                 done.push((pair, total));
@@ -197,7 +213,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
     }
 
     /// Combines the lanes, `stride` apart, of each aligned run of `span`.
-    fn across_lanes(&mut self, op: &Op, mut total: Vec<Reg>, stride: usize, span: usize) -> Vec<Reg> {
+    pub(super) fn across_lanes(&mut self, op: &Op, mut total: Vec<Reg>, stride: usize, span: usize) -> Vec<Reg> {
         if span <= stride {
             return total;
         }
@@ -219,6 +235,11 @@ impl<'a, 'p> Lowering<'a, 'p> {
     /// Finishes the reductions that span several warps. All of them share each barrier.
     pub(super) fn finish_reductions(&mut self) {
         let mut pending = std::mem::take(&mut self.reductions.pending);
+        let columns = std::mem::take(&mut self.reductions.columns);
+        if !columns.is_empty() {
+            self.boundary();
+            columns.iter().for_each(|columns| self.gather_columns(columns));
+        }
         let mut done = self.instance.target.warp as usize;
         for reach in [self.instance.block_threads, self.instance.threads] {
             let unfinished = |partial: &&mut Partial| partial.steps.span().min(reach) > done.max(partial.steps.stride);

@@ -108,6 +108,14 @@ impl Sharer<'_, '_> {
         if many && is_simple(op) { lanes } else { 1 }
     }
 
+    /// Whether a reduction is finished as one of [columns](super::columns).
+    pub fn is_by_columns(&self, op: &Op, results: &Distribution, steps: &Distribution) -> bool {
+        let Instance { threads, block_threads, target, .. } = *self.instance;
+        let has_runs = results.run >= WIDE && results.lanes > 1 && results.fragment.is_none();
+        let spans_warps = steps.span() > results.span().max(target.warp as usize) && steps.stride == results.span();
+        has_runs && spans_warps && threads == block_threads && results.slots() <= MAX_SLOTS && is_simple(op)
+    }
+
     fn sharing_cost(&self, stage: &Stage, sharing: &Sharing) -> f64 {
         let ((results, steps), warp) = (sharing, self.instance.target.warp as usize);
         if steps.span() > warp && results.slots() > MAX_SLOTS {
@@ -117,14 +125,18 @@ impl Sharer<'_, '_> {
         let (totals, stride) = (results.slots().div_ceil(distributed), steps.stride * distributed);
         let rounds = (steps.span().min(warp) / stride).max(1).ilog2() as usize;
         let mut combining = ROUND * totals * rounds + if distributed > 1 { SCATTERING * results.slots() } else { 0 };
-        if steps.span() > warp {
+        let by_columns = self.is_by_columns(stage.op, results, steps);
+        if by_columns {
+            let parts = steps.span() / warp.max(stride);
+            combining = SCATTERING * results.slots() + 2 * (parts + self.barrier(Team::Block));
+        } else if steps.span() > warp {
             let parts = steps.span() / warp.max(stride);
             combining += totals * (THROUGH_MEMORY + 2 * if stride == 1 { parts.min(PARTS_IN_TURN) } else { parts });
             combining +=
                 self.barrier(if steps.span() > self.instance.block_threads { Team::Grid } else { Team::Block });
         }
         // Results that are not where a following stage has its points go through memory.
-        if totals > 1 && results.lanes > 1 && *results != self.instance.distribution(&results.shape) {
+        if !by_columns && totals > 1 && results.lanes > 1 && *results != self.instance.distribution(&results.shape) {
             combining += THROUGH_MEMORY * totals + self.barrier(Team::Block);
         }
         // Totals that leave a thread too few registers are spilled at every step.
@@ -132,7 +144,10 @@ impl Sharer<'_, '_> {
         if (registers / 2 + 1..=MAX_SLOTS).contains(&(results.slots() * stage.op.results.len())) {
             combining += 2 * results.slots() * steps.slots();
         }
-        let reads: f64 = stage.reads.iter().map(|read| self.read_cost(stage, read, sharing)).sum();
+        let is_wide = |read: &Read| by_columns && results.lane_dim().is_some_and(|dim| read.strides[dim] == 1);
+        let cost =
+            |read: &Read| self.read_cost(stage, read, sharing) / if is_wide(read) { results.run as f64 } else { 1.0 };
+        let reads: f64 = stage.reads.iter().map(cost).sum();
         (results.slots() * steps.slots()) as f64 * stage.cost() + reads + combining as f64
     }
 

@@ -10,6 +10,9 @@ pub struct Gpu;
 
 /// The issue slots for each cache line that a warp's access touches, in which the load and store unit takes no other.
 const LINE_ISSUE: f64 = 3.0;
+/// The same for a line that is not in the processor's cache. On an H200, sums down columns of 16 and of 32 bytes get 1.0
+/// and 0.8 lines in a nanosecond.
+const MISS_ISSUE: f64 = 7.0;
 /// The elements that a thread accesses at once, where their number allows: narrow ones, and words.
 const RUNS: [usize; 2] = [8, 4];
 
@@ -60,7 +63,8 @@ impl Machine for Gpu {
             count: (walk.elements_by_longest().unwrap_or_else(|| walk.elements()) / run).max(1) as f64,
             // An address, and the access itself.
             instructions: 2.0,
-            issue: LINE_ISSUE * (rows * span.div_ceil(line)) as f64,
+            issue: if access.runs_down_columns() { MISS_ISSUE } else { LINE_ISSUE }
+                * (rows * span.div_ceil(line)) as f64,
             // Those of an invariant are made once, before the loop.
             are_repeated: access.flow != Flow::Invariant,
         }

@@ -1,6 +1,6 @@
 //! The cost model: what a tally [demands](Demand) of the machine under a layout, and so how long it takes.
 
-use frit_kernel::{Demand, Target, Team};
+use frit_kernel::{Demand, Scope, Target, Team};
 
 use super::tally::{Entry, Item, TalliedMatmul, Tally};
 use crate::layout::{Access, Extent, Flow, Layout, MAX_SLOTS, REPLICATED};
@@ -30,6 +30,8 @@ const MAX_COMBINING_CODE: f64 = 500.0;
 
 /// The loads that a thread has in flight at once.
 const LOADS_IN_FLIGHT: f64 = 8.0;
+/// The same down the columns of a matrix. On an H200, 256 threads on each processor take 280 ns for each wide load.
+const STREAMED_IN_FLIGHT: f64 = 3.0;
 /// However few its loads, a stage waits for at least this share of one, since few stages overlap.
 const LEAST_WAIT: f64 = 0.25;
 /// The loads of a loop with more iterations than this are cached or started ahead, and so much shorter.
@@ -129,6 +131,9 @@ struct Sums {
     waiting: f64,
     code: f64,
     traffic: f64,
+    /// What a grid reads in every iteration, and that times the iterations after the first.
+    invariant_bytes: f64,
+    reread_bytes: f64,
     atomics: f64,
     avoidable_atomics: f64,
     queue: f64,
@@ -224,6 +229,11 @@ impl Estimator<'_> {
         if self.tally.has_loop {
             sums.traffic += runs * machine.write_amplification(walk);
         }
+        if access.flow == Flow::Invariant && self.layout.scope(self.target) == Scope::Grid {
+            let bytes = (usize::from(access.bytes) * self.layout.count(access.distinct)) as f64;
+            sums.invariant_bytes += copies * bytes;
+            sums.reread_bytes += (runs - copies) * bytes;
+        }
         // A program that cannot hold what it reads loads it afresh for each use, by when it has left the caches.
         if self.tally.has_programs && access.flow == Flow::In && requests > LOADS_IN_FLIGHT {
             let bytes = usize::from(access.bytes) * self.layout.count(access.distinct) * self.instances;
@@ -231,7 +241,12 @@ impl Estimator<'_> {
         }
         if access.flow != Flow::Out {
             let gain = if runs > PREFETCHED_FROM { PREFETCH_GAIN } else { 1.0 };
-            sums.waiting += (runs * requests / LOADS_IN_FLIGHT).max(LEAST_WAIT) * self.target.costs.load / gain;
+            let is_streamed = access.runs_down_columns() && machine::strategy(self.target).waits_for_loads;
+            let (in_flight, load) = match is_streamed && !self.tally.has_loop {
+                true => (STREAMED_IN_FLIGHT, self.target.costs.far_load),
+                false => (LOADS_IN_FLIGHT, self.target.costs.load),
+            };
+            sums.waiting += (runs * requests / in_flight).max(LEAST_WAIT) * load / gain;
         }
         // An address, and the access itself.
         sums.code += copies * 2.0 * if requests <= MAX_SLOTS as f64 { requests } else { ROLLED_COPIES };
@@ -281,6 +296,7 @@ impl Estimator<'_> {
         let blocks_each =
             if layout.is_phase() { 1 } else { occupancy::blocks_by_shared(target, sums.shared_bytes).max(1) };
         let threads = instances.saturating_mul(layout.group);
+        let is_cached = sums.invariant_bytes <= target.common_cache_bytes as f64;
         let demand = Demand {
             blocks: threads.div_ceil(block_threads),
             block_threads,
@@ -288,7 +304,7 @@ impl Estimator<'_> {
                 .min(blocks_each.saturating_mul(block_threads) as f64),
             issue: instructions + sums.extra_issue,
             latency: instructions * target.costs.instruction + sums.waiting,
-            traffic: sums.traffic,
+            traffic: sums.traffic + if is_cached { 0.0 } else { sums.reread_bytes },
             atomics: sums.avoidable_atomics,
             ..Demand::default()
         };

@@ -268,6 +268,10 @@ impl<'p> Planner<'_, 'p> {
                 );
                 let is_in_memory = alone.layout.scope(self.search.target) == Scope::Grid
                     && alone.estimate.demand.traffic > self.graph.region_runs(op) * self.graph.cache_bytes as f64;
+                // There a barrier drains the memory's queues as a launch does, so little is gained for much code.
+                if is_in_memory && alone.estimate.code > MAX_CODE && self.graph.counter(op).is_some() {
+                    return self.add_host(stage, on_host, Obstacle::TooMuchCode);
+                }
                 if on_host.time * if is_outer || is_in_memory { 1.0 } else { HOST_MARGIN } < time {
                     return self.add_host(stage, on_host, Obstacle::Slower);
                 }

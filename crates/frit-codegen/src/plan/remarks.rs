@@ -88,6 +88,7 @@ fn kernel_of(author: Author) -> &'static str {
         Author::Pallas => "a Pallas kernel",
         Author::Rust => "a kernel that is written in Rust",
         Author::Attention => "a kernel of flash attention",
+        Author::RaggedDot => "the kernel of a `ragged_dot`",
         Author::Sort => "a kernel of a long sort",
     }
 }

@@ -18,6 +18,8 @@ const MIN_GROUP: usize = 4;
 /// their loads.
 const THREAD_TILES: [usize; 3] = [2, 4, 8];
 const GROUP_TILES: [usize; 3] = [4, 8, 32];
+/// A group that runs down the columns of a matrix trades the length of its reads against the number of blocks.
+const COLUMN_TILES: [usize; 6] = [4, 8, 16, 32, 64, 128];
 
 #[derive(Clone, Copy)]
 pub struct Search<'a> {
@@ -129,7 +131,11 @@ impl Search<'_> {
     /// Tries larger tiles along the last two axes that are split, for wide accesses and for reuse.
     fn grow_tiles(&self, tally: &Tally, axes: &[usize], mut layout: Layout, mut best: Estimate) -> (Layout, Estimate) {
         let split: Dims = (0..axes.len()).rev().filter(|&axis| layout.tile[axis] == 1).take(2).collect();
-        let tiles = if layout.group == 1 { THREAD_TILES } else { GROUP_TILES };
+        let tiles: &[usize] = match layout.group {
+            1 => &THREAD_TILES,
+            group if group > self.target.warp as usize && tally.streams_columns() => &COLUMN_TILES,
+            _ => &GROUP_TILES,
+        };
         for axis in split {
             let mut trial = layout.clone();
             for &tile in tiles.iter().filter(|&&tile| axes[axis].is_multiple_of(tile)) {

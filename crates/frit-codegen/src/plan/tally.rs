@@ -102,6 +102,11 @@ impl Tally {
         self.entries.iter().filter(|entry| entry.item == Item::Tiles).filter_map(|entry| entry.matmul)
     }
 
+    pub fn streams_columns(&self) -> bool {
+        let streams = |entry: &Entry| matches!(entry.item, Item::Access(access) if access.runs_down_columns());
+        !self.has_loop && self.entries.iter().any(streams)
+    }
+
     pub fn remove(&mut self, entry: Entry) {
         self.add(Entry { runs: -entry.runs, copies: -entry.copies, ..entry });
     }

@@ -40,6 +40,9 @@ const MIN_MATMUL_PIECES: usize = 3;
 const MIN_COLUMN: usize = 1024;
 /// A dot product with no more results than this runs along its terms, so a block takes each piece.
 const FEW_RESULTS: usize = 16;
+/// With no more terms than this for each result, the second pass of a product with a vector costs more than the narrow
+/// reads that it would spare. On an H200, 8,192 by 2,048 takes 12.3 us whole, and 9.3 us and a launch in pieces.
+const TERMS_PER_COLUMN: usize = 4;
 /// A dimension up to this size is part of one thread's access, and does not decide which way lanes lie.
 const SHORT: usize = 4;
 /// A piece of a matmul has so many times as many terms as its shorter side, up to this many: its accumulators are
@@ -82,7 +85,11 @@ pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
             return stitched.push((op.clone(), rows));
         }
         let sizes = Sizes::of(&graph, op).filter(|sizes| has_tiles && sizes.has_tiles());
-        let cut = sizes.map_or_else(|| choose(&graph, op), |sizes| matmul_cut(&graph, op, sizes));
+        let cut = match sizes {
+            Some(sizes) => matmul_cut(&graph, op, sizes),
+            None if has_tiles && has_enough_columns(&graph, op) => None,
+            None => choose(&graph, op),
+        };
         match cut.filter(|_| !tiling::is_repeatable(op)) {
             Some(cut) => cuts.push((op.clone(), cut)),
             None if sizes.is_some_and(Sizes::is_large) => awkward.push(op.clone()),
@@ -134,6 +141,12 @@ fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>) -> Optio
     }
     let fits = |&count: &usize| rows.is_multiple_of(count) && count * length <= STITCHED_PIECE;
     if dims.contains(&(shape.len() - 1)) { Some(1) } else { STITCHED_COUNTS.into_iter().find(fits) }
+}
+
+/// Whether a product of a few rows and a matrix fills a GPU if each block takes all the terms of a few columns.
+fn has_enough_columns(graph: &Graph, op: &Op) -> bool {
+    let terms = || access::reduced(graph, op).iter().product::<usize>();
+    matches!(op.kind, OpKind::Dot(_)) && graph.elements(op.results[0]) * TERMS_PER_COLUMN >= terms().max(MIN_COLUMN)
 }
 
 fn choose(graph: &Graph, op: &Op) -> Option<Cut> {

@@ -260,7 +260,8 @@ impl<'p> Finder<'p> {
         }
         let repeats = demands.iter().map(|demand| self.evaluations(demand, elements)).sum::<f64>() / elements as f64;
         let is_light = |light: &Light| !(light.only_beside_memory() && self.stays_in_registers(demands));
-        let once = if self.host && elements >= LARGE { 1.0 + SLIVER } else { 1.0 };
+        let is_static = |demand: &Demand| demand.at.iter().all(|&index| self.indices.marks(index) & DYNAMIC == 0);
+        let once = if self.host && elements >= LARGE && demands.iter().all(is_static) { 1.0 + SLIVER } else { 1.0 };
         let is_cheap = repeats <= once || repeats <= MAX_REPEATS && self.light.get(&value).is_some_and(is_light);
         match op.kind {
             OpKind::DynamicSlice => true,
@@ -277,7 +278,7 @@ impl<'p> Finder<'p> {
                 false
             }
             OpKind::Concatenate { .. } => repeats <= MAX_REPEATS / op.operands.len() as f64 || repeats <= 1.0,
-            OpKind::Gather(_) | OpKind::Bitcast => repeats <= 1.0,
+            OpKind::Gather(_) | OpKind::Bitcast => repeats <= once,
             OpKind::Reduce { .. } | OpKind::Dot(_) | OpKind::ReduceWindow { .. } => {
                 is_cheap && is_short_sum(self.graph, op)
             }

@@ -20,12 +20,37 @@ pub(super) fn dot(dims: &DotDims, a: &Array<'_>, b: &Array<'_>, result: &ArrayTy
                 assemble(ranks[s], &[(&dims.batch[s], batch), (&free[s], outer[s]), (&dims.contracting[s], &inner)])
             })
         });
-        if a.ty.dtype.is_float() || result.dtype.is_float() {
-            return encode(result.dtype, pairs.fold(0.0, |sum, [i, j]| sum + a.float(&i) * b.float(&j)));
-        }
-        let products = pairs.map(|[i, j]| (a.integer(&i) as u64).wrapping_mul(b.integer(&j) as u64));
-        convert(DType::U64, result.dtype, products.fold(0, u64::wrapping_add))
+        sum_of_products(a, b, pairs, result.dtype)
     })
+}
+
+pub(super) fn ragged_dot(sums_rows: bool, [a, b, ends]: [&Array<'_>; 3], result: &ArrayType) -> Literal {
+    let (groups, rows) = (ends.ty.shape[0], a.ty.shape[0]);
+    let end = |group: usize| ends.integer(&[group]).clamp(0, rows as i128) as usize;
+    let members = |group: usize| group.checked_sub(1).map_or(0, end)..end(group);
+    build(result, |index| {
+        let pairs: Vec<[Vec<usize>; 2]> = if sums_rows {
+            members(index[0]).map(|row| [vec![row, index[1]], vec![row, index[2]]]).collect()
+        } else {
+            let own = (0..groups).find(|&group| members(group).contains(&index[0]));
+            let terms = |group| (0..a.ty.shape[1]).map(move |k| [vec![index[0], k], vec![group, k, index[1]]]);
+            own.into_iter().flat_map(terms).collect()
+        };
+        sum_of_products(a, b, pairs.into_iter(), result.dtype)
+    })
+}
+
+fn sum_of_products<I: AsRef<[usize]>>(
+    a: &Array<'_>,
+    b: &Array<'_>,
+    pairs: impl Iterator<Item = [I; 2]>,
+    dtype: DType,
+) -> u64 {
+    if a.ty.dtype.is_float() || dtype.is_float() {
+        return encode(dtype, pairs.fold(0.0, |sum, [i, j]| sum + a.float(i.as_ref()) * b.float(j.as_ref())));
+    }
+    let products = pairs.map(|[i, j]| (a.integer(i.as_ref()) as u64).wrapping_mul(b.integer(j.as_ref()) as u64));
+    convert(DType::U64, dtype, products.fold(0, u64::wrapping_add))
 }
 
 /// The other routines have several right answers, or a definition that is a better test than a second algorithm.

@@ -141,6 +141,7 @@ fn eval_simple(kind: &OpKind, args: &[Array<'_>], result: &ArrayType) -> Literal
         }
         OpKind::Bitcast | OpKind::Reshape => Literal { dtype: result.dtype, bytes: args[0].to_dense().bytes },
         OpKind::Dot(dims) => linalg::dot(dims, &args[0], &args[1], result),
+        OpKind::RaggedDot { sums_rows, .. } => linalg::ragged_dot(*sums_rows, [&args[0], &args[1], &args[2]], result),
         _ => array::build(result, |index| layout::element(kind, args, result, index)),
     }
 }

@@ -50,6 +50,9 @@ pub(super) fn print(kind: &OpKind) -> Vec<String> {
             .list("right", &dot.contracting[1])
             .flag("highest", dot.precision == Precision::Highest)
             .flag("repeatable", dot.repeatable),
+        OpKind::RaggedDot { sums_rows, precision } => {
+            out.flag("sums_rows", *sums_rows).flag("highest", *precision == Precision::Highest)
+        }
         OpKind::Routine { routine, complex } => out.routine(*routine).flag("complex", *complex),
         OpKind::Call(call) => out.call(call),
         OpKind::Grid { programs, fresh, author } => {
@@ -158,6 +161,10 @@ pub(super) fn parse(name: &str, attributes: Vec<(&str, Vec<&str>)>, rank: usize)
             precision: if r.flag("highest")? { Precision::Highest } else { Precision::Default },
             repeatable: r.flag("repeatable")?,
         })),
+        "ragged_dot" => OpKind::RaggedDot {
+            sums_rows: r.flag("sums_rows")?,
+            precision: if r.flag("highest")? { Precision::Highest } else { Precision::Default },
+        },
         "sort" => OpKind::Sort { dim: r.one("dim")? },
         "call" => OpKind::Call(Box::new(r.call()?)),
         "while" => OpKind::While,

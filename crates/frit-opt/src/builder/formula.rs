@@ -154,7 +154,7 @@ macro_rules! operators {
         })*
     };
 }
-operators!(Add::add = Add, Sub::sub = Subtract, Mul::mul = Multiply, Div::div = Divide);
+operators!(Add::add = Add, Sub::sub = Subtract, Mul::mul = Multiply, Div::div = Divide, Rem::rem = Remainder);
 operators!(BitAnd::bitand = And, BitOr::bitor = Or, BitXor::bitxor = Xor);
 operators!(Shl::shl = ShiftLeft, Shr::shr = ShiftRightLogical);
 

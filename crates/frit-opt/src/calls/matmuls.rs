@@ -52,7 +52,7 @@ pub(super) fn pose(site: &Site, users: &Users) -> Option<MatmulCall> {
         let factors = [first, second].map(|side| {
             let (batch, terms) = (pick(&dims.batch[side], &batch), pick(&dims.contracting[side], &terms));
             let [down, across] = if side == first { [&free[side], &terms] } else { [&terms, &free[side]] };
-            operand(site, side, &views[side], [&batch, down, across])
+            operand(site, side, &views[side], [&batch, down, across], side == second)
         });
         (batch, factors)
     });
@@ -68,7 +68,7 @@ pub(super) fn pose(site: &Site, users: &Users) -> Option<MatmulCall> {
         terms: size(0, &dims.contracting[0]),
     };
     let (arithmetic, layouts) = (site.arithmetic, factors.each_ref().map(|operand| operand.factor));
-    let matmul = Matmul { arithmetic, sizes, factors: layouts, bias: false, addend: false, gelu: false };
+    let matmul = Matmul::new(arithmetic, sizes, layouts);
     let library = (site.choose)(Problem::Matmul(matmul))?.library;
 
     let result = site.op.results[0];
@@ -107,12 +107,12 @@ fn follow_transposes(site: &Site, users: &Users) -> (Value, Dims) {
 }
 
 /// `dims` are those of the batch, of the matrices' rows, and of their columns.
-fn operand(site: &Site, side: usize, view: &Strided, [batch, down, across]: [&Dims; 3]) -> Operand {
+fn operand(site: &Site, side: usize, view: &Strided, [batch, down, across]: [&Dims; 3], is_right: bool) -> Operand {
     let least_stride = |dims: &Dims| {
         let moving = dims.iter().filter(|&&dim| view.shape[dim] > 1 && view.strides[dim] > 0);
         moving.map(|&dim| view.strides[dim]).min().unwrap_or(usize::MAX)
     };
-    let transposed = least_stride(down) < least_stride(across);
+    let transposed = if site.arithmetic.has_bytes() { is_right } else { least_stride(down) < least_stride(across) };
     let [lines, along] = if transposed { [across, down] } else { [down, across] };
     let [members, count, length] = [batch, lines, along].map(|dims| dims.iter().map(|&dim| view.shape[dim]).product());
 

@@ -2,6 +2,7 @@
 
 mod convolutions;
 mod epilogue;
+mod fp8;
 mod gelu;
 mod matmuls;
 mod routines;
@@ -12,6 +13,7 @@ use frit_types::{Arithmetic, ArrayType, Call, DType, Dims, Library, Problem};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
+pub(crate) use fp8::{Fp8Call, find_fp8_calls};
 pub(crate) use routines::call_libraries;
 
 use self::convolutions::{ConvolutionCall, Sliding};

@@ -4,6 +4,7 @@ mod duplicates;
 mod gather;
 mod inverted;
 mod long_sums;
+mod ragged;
 mod routines;
 mod scatter;
 mod sort;
@@ -19,11 +20,13 @@ use crate::fold::Access;
 use crate::rewrite::{Rule, rewrite};
 use crate::survey::any_op;
 
-/// Expands sorts and routines.
+/// Expands sorts, routines and grouped matmuls.
 pub(crate) fn algorithms(program: Program, context: &Context) -> Program {
     let has_sorts = any_op(&program.body, |op| matches!(op.kind, OpKind::Sort { .. }));
     let reaches = if has_sorts { sort::reaches(&program) } else { Default::default() };
-    expand(program, |kind| matches!(kind, OpKind::Sort { .. } | OpKind::Routine { .. }), &|rewriter, op| {
+    let wanted =
+        |kind: &OpKind| matches!(kind, OpKind::Sort { .. } | OpKind::Routine { .. } | OpKind::RaggedDot { .. });
+    expand(program, wanted, &|rewriter, op| {
         let operands = rewriter.values(&op.operands);
         match op.kind {
             OpKind::Sort { dim } => {
@@ -38,6 +41,15 @@ pub(crate) fn algorithms(program: Program, context: &Context) -> Program {
                     &order,
                     wanted,
                 ))
+            }
+            OpKind::RaggedDot { sums_rows, precision } => {
+                let ragged =
+                    ragged::Ragged::new(&rewriter.b, &operands, &rewriter.types(&op.results)[0], precision, context);
+                Some(smallvec![if sums_rows {
+                    ragged.sum_rows(&mut rewriter.b)
+                } else {
+                    ragged.map_rows(&mut rewriter.b)
+                }])
             }
             OpKind::Routine { routine, complex } => {
                 let results = rewriter.types(&op.results);

@@ -150,7 +150,7 @@ fn is_exact(kind: &OpKind, dtype: DType) -> bool {
         OpKind::Unary(Abs | Negate | Sign | Not | Popcount | CountLeadingZeros | IsFinite) => true,
         OpKind::Unary(Floor | Ceil | RoundEven | RoundAway | Sqrt) => true,
         OpKind::Binary(BinaryOp::Power | BinaryOp::Atan2) => !dtype.is_float(),
-        OpKind::Unary(_) | OpKind::Dot(_) | OpKind::Routine { .. } => false,
+        OpKind::Unary(_) | OpKind::Dot(_) | OpKind::RaggedDot { .. } | OpKind::Routine { .. } => false,
         _ => true,
     }
 }

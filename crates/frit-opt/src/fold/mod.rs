@@ -33,6 +33,9 @@ pub(crate) fn node(b: &mut Builder, node: &mut Node) -> Option<Value> {
         Constant(_) => return constants::constant(b, node),
         _ if node.ty.elements() == 0 => return Some(b.splat(node.ty.clone(), 0)),
         Routine { .. } if b.ty(node.operands[0]).elements() == 0 => return Some(b.splat(node.ty.clone(), 0)),
+        RaggedDot { .. } if node.operands.iter().any(|&x| b.ty(x).elements() == 0) => {
+            return Some(b.splat(node.ty.clone(), 0));
+        }
         Load(_) if b.ty(node.operands[0]).elements() == 0 => return Some(node.operands[2]),
         Store(_) if b.ty(node.operands[2]).elements() == 0 => return Some(node.operands[0]),
         Iota { dim } => return constants::iota(b, &node.ty, *dim),

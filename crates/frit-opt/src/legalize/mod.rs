@@ -13,13 +13,21 @@ mod narrow;
 use cranelift_entity::SecondaryMap;
 use frit_ir::{Literal, Op, OpKind, Program, Region, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Direction};
+use rustc_hash::FxHashMap;
 
+use crate::Context;
 use crate::builder::Builder;
+use crate::calls::{Fp8Call, find_fp8_calls};
 use crate::number::Number;
 use crate::survey::simple_combiner;
 
 /// A program that has only native types keeps its ops, apart from the combiners that are widened.
-pub fn legalize(mut source: Program) -> Program {
+pub fn legalize(source: Program) -> Program {
+    with_libraries(source, &Context::NO_LIBRARIES)
+}
+
+/// The same, but matmuls of fp8 may go to a library.
+pub(crate) fn with_libraries(mut source: Program, context: &Context) -> Program {
     combiners::widen_combiners(&mut source);
     if source.types.values().all(|ty| ty.dtype.is_native()) {
         return source;
@@ -28,7 +36,8 @@ pub fn legalize(mut source: Program) -> Program {
     let (mut b, stored) = Builder::new(&params.clone().map(ArrayType::stored).collect::<Vec<_>>());
     let stored = b.replace_empty(&stored);
     let arguments: Vec<_> = params.zip(stored).map(|(ty, array)| Held::load(&mut b, ty.dtype, array)).collect();
-    let mut legalizer = Legalizer { b, source: &source, map: SecondaryMap::with_capacity(source.types.len()) };
+    let (map, calls) = (SecondaryMap::with_capacity(source.types.len()), find_fp8_calls(&source, context));
+    let mut legalizer = Legalizer { b, source: &source, map, calls };
     let results = legalizer.inline(&source.body, &arguments);
     let results = results.iter().map(|result| result.parts.pack(&mut legalizer.b)).collect();
     Program { name: source.name.clone(), locations: source.locations.clone(), ..legalizer.b.finish(results) }
@@ -92,6 +101,7 @@ struct Legalizer<'a> {
     b: Builder,
     source: &'a Program,
     map: SecondaryMap<Value, Option<Held>>,
+    calls: FxHashMap<Value, Fp8Call>,
 }
 
 impl<'a> Legalizer<'a> {
@@ -122,6 +132,10 @@ impl<'a> Legalizer<'a> {
     fn op(&mut self, op: &Op) -> Vec<Held> {
         use OpKind::*;
         let (mut operands, types) = (self.held(&op.operands), self.types(&op.results));
+        if let Some(call) = op.results.first().and_then(|result| self.calls.get(result)) {
+            let product = call.emit(&mut self.b, |old| self.map[old].expect("a factor is in scope").parts.re);
+            return vec![Held::convert(&mut self.b, product.into(), types[0].dtype)];
+        }
         // An index is wanted for its value, and not for its bytes.
         let indices = match op.kind {
             DynamicSlice | Gather(_) => 1..operands.len(),
@@ -162,7 +176,7 @@ impl<'a> Legalizer<'a> {
                 elementwise::compute(b, &op.kind, &operands, types[0].dtype)
             }
             Bitcast => Held { dtype: types[0].dtype, parts: elementwise::bitcast(b, operands[0], types[0]) },
-            Dot(_) => bilinear(b, &op.kind, &operands, types[0]),
+            Dot(_) | RaggedDot { .. } => bilinear(b, &op.kind, &operands, types[0]),
             Scatter { .. } | Reduce { .. } | ReduceWindow { .. } | Scan { .. } => {
                 match simple_combiner(&op.regions[0]).and_then(|by| combine(b, &op.kind, by, &operands, types[0])) {
                     Some(result) => result,
@@ -242,7 +256,9 @@ fn bilinear(b: &mut Builder, kind: &OpKind, operands: &[Held], result: &ArrayTyp
         dtype if dtype.is_float() || result.dtype.is_float() => DType::F32,
         _ => DType::I32,
     };
-    let product = x.product(b, y, |b, x, y| b.op(kind.clone(), &[x, y], result.with_dtype(sums)));
+    let others = all_parts(&operands[2..]);
+    let product =
+        x.product(b, y, |b, x, y| b.op(kind.clone(), &[&[x, y], &others[..]].concat(), result.with_dtype(sums)));
     Held::convert(b, product, result.dtype)
 }
 

@@ -77,7 +77,7 @@ pub(super) fn work(survey: &Survey, op: &Op) -> usize {
         OpKind::Scatter { .. } => operand(op.operands.len() - 1).elements(),
         OpKind::Dot(dims) => times(dims.contracting[0].iter().map(|&dim| operand(0).shape[dim]).product()),
         OpKind::ReduceWindow { window } => times(window.iter().map(|dim| dim.size).product()),
-        OpKind::Sort { .. } | OpKind::Routine { .. } => times(MAX_OPS),
+        OpKind::RaggedDot { .. } | OpKind::Sort { .. } | OpKind::Routine { .. } => times(MAX_OPS),
         _ => results,
     }
 }

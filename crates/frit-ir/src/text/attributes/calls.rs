@@ -15,7 +15,7 @@ impl Writer {
             Problem::Routine(SizedRoutine { routine, dtype, batch, sizes }) => {
                 self.routine(*routine).one("dtype", dtype).list("batch", batch).list("sizes", sizes)
             }
-            Problem::Matmul(Matmul { arithmetic, sizes, factors, bias, addend, gelu }) => self
+            Problem::Matmul(Matmul { arithmetic, sizes, factors, right, scale, bias, addend, gelu }) => self
                 .arithmetic(*arithmetic)
                 .list("sizes", &[sizes.batch, sizes.rows, sizes.columns, sizes.terms])
                 .list("elements", &factors.map(|factor| factor.elements))
@@ -23,6 +23,8 @@ impl Writer {
                 .per_dim("member_strides", factors.iter().map(|factor| &factor.member_stride), 0)
                 .list("line_strides", &factors.map(|factor| factor.line_stride))
                 .per_dim("transposed", factors.iter().map(|factor| &factor.transposed), false)
+                .per_dim("right", [right], arithmetic.operands)
+                .flag("scale", *scale)
                 .flag("bias", *bias)
                 .flag("addend", *addend)
                 .flag("gelu", *gelu),
@@ -75,8 +77,12 @@ impl Reader<'_> {
             line_stride: lines[side],
             transposed: transposed[side],
         };
+        let arithmetic = self.arithmetic()?;
+        let right = self.sized("right", 1, Some(arithmetic.operands.to_string()))?.remove(0);
         Ok(Matmul {
-            arithmetic: self.arithmetic()?,
+            arithmetic,
+            right: DType::from_name(&right).ok_or_else(|| format!("`{right}` is not a value of `right`"))?,
+            scale: self.flag("scale")?,
             sizes: MatmulSizes { batch: sizes[0], rows: sizes[1], columns: sizes[2], terms: sizes[3] },
             factors: [0, 1].map(factor),
             bias: self.flag("bias")?,
