@@ -265,4 +265,6 @@ def test_a_loop_on_the_host_keeps_nothing_of_an_iteration_that_it_guessed(steps)
         return simple, lax.while_loop(lambda carry: carry[0] < steps, step, (0, x, jnp.zeros(30)))
 
     x = np.arange(64, dtype="f")
-    jax.tree.map(np.testing.assert_array_equal, on_frit(iterate, x, steps, frit__unfused=True), on_xla(iterate, x, steps))
+    jax.tree.map(
+        np.testing.assert_array_equal, on_frit(iterate, x, steps, frit__unfused=True), on_xla(iterate, x, steps)
+    )

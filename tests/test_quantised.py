@@ -55,7 +55,9 @@ def test_int8_products_are_exact(terms, is_taken):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize(("rows", "terms", "columns"), [(1, 1024, 512), (1, 1100, 2048), (3, 777, 1000), (2, 2048, 264)])
+@pytest.mark.parametrize(
+    ("rows", "terms", "columns"), [(1, 1024, 512), (1, 1100, 2048), (3, 777, 1000), (2, 2048, 264)]
+)
 def test_a_few_rows_times_two_matrices(dtype, rows, terms, columns):
     def gate(x, first, second):
         both = [jnp.matmul(x, weights, preferred_element_type="float32") for weights in (first, second)]
@@ -98,7 +100,8 @@ def test_layers_that_stream_their_weights_share_their_kernels():
         return lax.fori_loop(0, 64, step, x)
 
     layer, x = (
-        [jax.ShapeDtypeStruct(shape, BF16) for shape in shapes] for shapes in ([(2048, 8192), (8192, 2048)], [(1, 2048)])
+        [jax.ShapeDtypeStruct(shape, BF16) for shape in shapes]
+        for shapes in ([(2048, 8192), (8192, 2048)], [(1, 2048)])
     )
     plan = frit.explain(generate, [layer] * 32, *x)
     assert len(plan.kernels) < 8 and plan.launches <= 64 * (2 * 32 + 2)

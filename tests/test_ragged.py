@@ -1,7 +1,6 @@
 """Grouped matmuls: ``ragged_dot`` and its general form, with their gradients."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -44,7 +43,7 @@ def test_every_kind_of_number(dtype):
 def test_batches_and_other_orders_of_dimensions():
     def batched(left, right, sizes):
         numbers = lax.RaggedDotDimensionNumbers((([1], [3]), ([2], [1])), [0], [2])
-        product, pull = jax.vjp(lambda *factors: lax.ragged_dot_general(*factors, sizes[0], numbers), left, right)
+        product = lax.ragged_dot_general(left, right, sizes[0], numbers)
         return product, jax.vmap(with_gradients)(left.T.mT, right.transpose(1, 2, 3, 0), sizes, product)
 
     check(batched, whole_numbers("f", 30, 6, 2), whole_numbers("f", 5, 2, 3, 6), np.array([[10, 5, 15], [0, 9, 2]]))

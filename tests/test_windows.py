@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from support import check, whole_numbers
 
+LAST = ("NHWC", "HWIO", "NHWC")
 CONVOLUTIONS = {
     "channels last": ((2, 9, 7, 3), (3, 2, 3, 5), ("NHWC", "HWIO", "NHWC"), {}),
     "channels first, strided": ((2, 3, 9, 8), (4, 3, 3, 3), ("NCHW", "OIHW", "NCHW"), {"window_strides": (2, 3)}),
@@ -18,6 +19,17 @@ CONVOLUTIONS = {
     "three dimensions": ((1, 4, 5, 3, 2), (2, 2, 2, 2, 3), ("NDHWC", "DHWIO", "NDHWC"), {}),
     "no dimensions": ((5, 3), (3, 4), ("NC", "IO", "NC"), {}),
     "kernel longer than the input": ((2, 2, 3), (5, 3, 2), ("NWC", "WIO", "NWC"), {"padding": ((0, 0),)}),
+    "stride beyond the filter": ((2, 14, 11, 3), (2, 1, 3, 4), LAST, {"window_strides": (4, 3)}),
+    "strided and cropped": (
+        (2, 15, 12, 2),
+        (5, 4, 2, 3),
+        LAST,
+        {"window_strides": (3, 2), "padding": ((-2, 4), (5, -1))},
+    ),
+    "strided groups": ((2, 11, 9, 6), (3, 4, 2, 9), LAST, {"window_strides": (2, 3), "feature_group_count": 3}),
+    "strided depthwise": ((2, 9, 8, 5), (3, 3, 1, 5), LAST, {"window_strides": (2, 2), "feature_group_count": 5}),
+    "transposed": ((2, 5, 4, 3), (4, 5, 3, 2), LAST, {"lhs_dilation": (2, 3), "padding": ((2, 1), (6, -1))}),
+    "transposed far": ((2, 4, 3), (16, 3, 2), ("NWC", "WIO", "NWC"), {"lhs_dilation": (8,), "padding": ((11, 11),)}),
 }
 
 
@@ -33,6 +45,16 @@ def test_convolution_and_its_gradients(name):
         return y, pull_back(y % 3)
 
     check(both, whole_numbers("float32", *x), whole_numbers("float32", *w))
+
+
+def test_a_nan_in_a_strided_gradient_reaches_only_its_own_window():
+    def gradient(dy, w):
+        convolve = lambda x: lax.conv_general_dilated(x, w, (2, 3), "VALID", dimension_numbers=LAST)  # noqa: E731
+        return jax.vjp(convolve, jnp.zeros((2, 11, 13, 3)))[1](dy)
+
+    dy = whole_numbers("float32", 2, 5, 4, 2)
+    dy[1, 2, 1, 0] = np.nan
+    check(gradient, dy, whole_numbers("float32", 3, 4, 3, 2))
 
 
 @pytest.mark.parametrize(("dtype", "result"), [("int8", "int32"), ("bfloat16", "float32"), ("uint8", "uint8")])

@@ -12,6 +12,7 @@ mod attention;
 mod builder;
 mod calls;
 mod carries;
+mod channels;
 mod contract;
 mod expand;
 mod extremes;
@@ -122,6 +123,8 @@ pub const PASSES: &[Pass] = &[
     // Before steps are batched: a matmul that leaves its loop is better fused with its neighbours there.
     optional("call-matmuls", calls::call_matmuls),
     optional("batch-steps", |program, _| loops::batch_steps(program)),
+    // After the passes that look for the rows of matmuls.
+    optional("order-channels", |program, _| channels::order_channels(program)),
     optional("hoist", |program, _| hoist::hoist(program)),
     optional("widen", |program, _| widen::widen(program)),
     // After all that folds, because it depends on how often each product is used.

@@ -9,7 +9,7 @@ use super::distribution::Distribution;
 use super::instance::Instance;
 use super::values::ValueTable;
 use crate::graph::simple_combiner;
-use crate::layout::{MAX_SLOTS, REPLICATED};
+use crate::layout::{FAR, MAX_SLOTS, REPLICATED};
 use crate::machine::{self, occupancy};
 use crate::stage::{Read, Stage};
 use crate::tiling;
@@ -113,7 +113,8 @@ impl Sharer<'_, '_> {
         let Instance { threads, block_threads, target, .. } = *self.instance;
         let has_runs = results.run >= WIDE && results.lanes > 1 && results.fragment.is_none();
         let spans_warps = steps.span() > results.span().max(target.warp as usize) && steps.stride == results.span();
-        has_runs && spans_warps && threads == block_threads && results.slots() <= MAX_SLOTS && is_simple(op)
+        let is_long = steps.shape.iter().product::<usize>() >= FAR;
+        has_runs && spans_warps && is_long && threads == block_threads && results.slots() <= MAX_SLOTS && is_simple(op)
     }
 
     fn sharing_cost(&self, stage: &Stage, sharing: &Sharing) -> f64 {

@@ -145,8 +145,11 @@ fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>) -> Optio
 
 /// Whether a product of a few rows and a matrix fills a GPU if each block takes all the terms of a few columns.
 fn has_enough_columns(graph: &Graph, op: &Op) -> bool {
-    let terms = || access::reduced(graph, op).iter().product::<usize>();
-    matches!(op.kind, OpKind::Dot(_)) && graph.elements(op.results[0]) * TERMS_PER_COLUMN >= terms().max(MIN_COLUMN)
+    let (OpKind::Dot(_), &[left, right]) = (&op.kind, &op.operands[..]) else { return false };
+    let (results, terms) = (graph.elements(op.results[0]), access::reduced(graph, op).iter().product::<usize>());
+    // The windows of a convolution are no such matrix, since they overlap.
+    let is_matrix = |factor: Value| graph.elements(graph.behind_views(factor)) >= graph.elements(factor);
+    is_matrix(left) && is_matrix(right) && results * TERMS_PER_COLUMN >= terms.max(MIN_COLUMN)
 }
 
 fn choose(graph: &Graph, op: &Op) -> Option<Cut> {

@@ -6,11 +6,11 @@
 //! correct. The one to take has a small filter, and the array that slides is the output if it has been spread out with
 //! zeros.
 
-use frit_ir::{OpKind, Slide, Value};
+use frit_ir::{OpKind, Precision, Slide, Value};
 use frit_types::{ArrayType, Axis, Convolution, Dims, Library, Problem, Role};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Site, emit, ordered, restored};
+use super::{Site, emit, ordered, restored, strides};
 use crate::builder::Builder;
 use crate::rewrite::Rewriter;
 
@@ -60,7 +60,9 @@ impl DimRoles {
 }
 
 pub(super) struct ConvolutionCall {
-    library: Library,
+    /// Without one, it is [written out](super::strides) again, with no zeros between its elements.
+    pub library: Option<Library>,
+    precision: Precision,
     problem: Convolution,
     /// The problem as the program has it. The library's may have an input that is padded or cropped.
     posed: Convolution,
@@ -145,14 +147,24 @@ impl<'a, 'p> Sliding<'a, 'p> {
         let evened = Convolution { axes: posed.axes.iter().map(|&axis| evened(axis)).collect(), ..posed.clone() };
         let mut forms = vec![posed.clone(), evened];
         forms.dedup();
-        let taken = |form: Convolution| Some(((site.choose)(Problem::Convolution(form.clone()))?.library, form));
-        let (library, problem) = forms.into_iter().find_map(taken)?;
+        let taken = |form: Convolution| Some((Some((site.choose)(Problem::Convolution(form.clone()))?.library), form));
+        let own = || (reversed && strides::can_expand(&posed)).then(|| (None, posed.clone()));
+        let (library, problem) = forms.into_iter().find_map(taken).or_else(own)?;
         let mut operands = [
             (x.value, slid_role, shape, slid.order(slid_role, names)),
             (site.op.operands[1], other_role, site.shape(1).into(), other.order(other_role, names)),
         ];
         operands.sort_by_key(|operand| operand.1);
-        Some(ConvolutionCall { library, problem, posed, operands, order: result.order(wanted, names), reversed })
+        let precision = site.dims.precision;
+        Some(ConvolutionCall {
+            library,
+            precision,
+            problem,
+            posed,
+            operands,
+            order: result.order(wanted, names),
+            reversed,
+        })
     }
 
     /// The shape of the array that slides, with its dimensions split as the left factor's are, and with the counts in
@@ -255,7 +267,10 @@ impl ConvolutionCall {
             self.translate(b, array, *role, [posed, problem])
         });
         let (b, ty) = (&mut rewriter.b, ArrayType::new(problem.arithmetic.result, &problem.shape(problem.wanted)));
-        let result = emit(b, *library, Problem::Convolution(problem.clone()), &operands, ty);
+        let result = match *library {
+            Some(library) => emit(b, library, Problem::Convolution(problem.clone()), &operands, ty),
+            None => strides::expand(b, problem, operands, self.precision),
+        };
         let result = self.translate(b, result, problem.wanted, [problem, posed]);
         restored(b, result, &self.order, shape)
     }

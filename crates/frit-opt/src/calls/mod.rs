@@ -7,6 +7,7 @@ mod gelu;
 mod matmuls;
 mod routines;
 mod strided;
+mod strides;
 
 use frit_ir::{DotDims, Op, OpKind, Precision, Program, Region, Value};
 use frit_types::{Arithmetic, ArrayType, Call, DType, Dims, Library, Problem};
@@ -63,6 +64,12 @@ enum Replacement {
     Convolution(ConvolutionCall),
 }
 
+impl Replacement {
+    fn is_call(&self) -> bool {
+        !matches!(self, Self::Convolution(ConvolutionCall { library: None, .. }))
+    }
+}
+
 /// The call that would take a matmul, and the value that it would stand for.
 fn replacement(
     survey: &Survey,
@@ -84,12 +91,21 @@ fn replacement(
 /// Whether a library would take a matmul that stands alone.
 pub(crate) fn suits_a_library(survey: &Survey, op: &Op, context: &Context) -> bool {
     let choose = |problem| (context.choose_library)(&problem, false).map(|library| Call { library, problem });
-    replacement(survey, op, &Users::of(survey, &Region::default()), &choose).is_some()
+    replacement(survey, op, &Users::of(survey, &Region::default()), &choose).is_some_and(|(_, found)| found.is_call())
 }
 
 pub(crate) fn call_matmuls(program: Program, context: &Context) -> Program {
+    // A library may take the matmuls that a convolution has been written out as.
+    match replace(program, context) {
+        (program, true) => replace(program, context).0,
+        (program, false) => program,
+    }
+}
+
+/// Also tells whether there are new matmuls.
+fn replace(program: Program, context: &Context) -> (Program, bool) {
     if !any_op(&program.body, |op| matches!(op.kind, OpKind::Dot(_))) {
-        return program;
+        return (program, false);
     }
     let (survey, mut replacements) = (Survey::of(&program), FxHashMap::default());
     for_each_region(&program.body, false, &mut |region, in_loop| {
@@ -101,9 +117,9 @@ pub(crate) fn call_matmuls(program: Program, context: &Context) -> Program {
         }
     });
     if replacements.is_empty() {
-        return program;
+        return (program, false);
     }
-    rewrite(&program, &|rewriter, op| {
+    let replaced = rewrite(&program, &|rewriter, op| {
         let (loc, replacement) = replacements.get(op.results.first()?)?;
         rewriter.b.loc = *loc;
         let shape = &program.types[op.results[0]].shape;
@@ -111,7 +127,8 @@ pub(crate) fn call_matmuls(program: Program, context: &Context) -> Program {
             Replacement::Matmul(call) => call.emit(rewriter, shape),
             Replacement::Convolution(call) => call.emit(rewriter, shape),
         }])
-    })
+    });
+    (replaced, replacements.values().any(|(_, replacement)| !replacement.is_call()))
 }
 
 fn emit(b: &mut Builder, library: Library, problem: Problem, operands: &[Value], ty: ArrayType) -> Value {
