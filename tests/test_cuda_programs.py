@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import pallas, sparse
 from jax.experimental.sparse.linalg import spsolve
 from jax.sharding import NamedSharding, PartitionSpec
@@ -62,6 +63,50 @@ def test_attention_that_asks_for_cudnn(options):
         assert got.dtype == np.float16
         # The weights and several results on the way are rounded to float16.
         np.testing.assert_allclose(got, want, rtol=0, atol=8 * np.finfo(np.float16).eps * abs(want).max())
+
+
+def assert_attends(got, query, key, value, **options):
+    args = (x[None].astype(np.float32) for x in (query, key, value))
+    np.testing.assert_allclose(got, on_xla(lambda *x: jax.nn.dot_product_attention(*x, **options), *args)[0], atol=1e-2)
+
+
+def test_packed_sequences_attend_each_to_itself():
+    query, key, value = (normal(2, 256, 2, 16, dtype="float16", seed=seed) for seed in range(3))
+    offsets, lengths = np.array([[0, 70, 200, 256], [0, 31, 256, -1]], "i"), np.array([[70, 100, 56], [31, 9, -1]], "i")
+    packing = {"q_offsets": offsets, "kv_offsets": offsets, "q_seqlen": lengths, "kv_seqlen": lengths}
+    options = {"scale": 0.25, "mask_type": cudnn.MaskType.CAUSAL, **packing}
+    got = np.array(on_frit(lambda *args: cudnn.dot_product_attention(*args, **options), query, key, value))
+    for row, number in np.argwhere(lengths > 0):
+        own = row, slice(offsets[row, number], offsets[row, number] + lengths[row, number])
+        assert_attends(got[own], query[own], key[own], value[own], is_causal=True)
+        got[own] = 0
+    assert not got.any()
+
+
+def test_paged_attention_reads_only_what_its_tables_name():
+    query, lengths = normal(2, 3, 4, 16, dtype="float16"), np.array([40, 17], "i")
+    key, value = (normal(6, 16, 2, 16, dtype="float16", seed=seed) for seed in (1, 2))
+    table = np.array([[4, 0, 3], [5, 2, 1]], "i")
+    key[1], value[1], value[2, 1:] = np.nan, np.nan, np.inf
+    options = {"page_table_k": table[:, None, :, None], "page_table_v": table[:, None, :, None], "scale": 0.25}
+    got = on_frit(lambda *args: cudnn.paged_attention(*args, **options), query, key, value, np.full(2, 3, "i"), lengths)
+    for row, length in enumerate(lengths):
+        assert_attends(got[row], query[row], *(pages[table[row]].reshape(-1, 2, 16)[:length] for pages in (key, value)))
+
+
+def test_dropout_in_attention_has_one_mask_in_each_run():
+    @jax.jit
+    def weights_both_ways(value):
+        attend = jax.checkpoint(lambda v: cudnn.dot_product_attention(0 * value, 0 * value, v, dropout_rate=0.25))
+        forward, pull_back = jax.vjp(attend, value)
+        return forward[0, :, 0], pull_back(value)[0][0, :, 0].T
+
+    identity = jnp.eye(64, dtype="float16")[None, :, None]
+    (first, backward), (second, _) = (jax.device_get(weights_both_ways(identity)) for _ in range(2))
+    np.testing.assert_array_equal(first, backward)
+    assert set(first.ravel()) == {0, np.float16(1 / 48)}
+    assert np.mean(first == 0) == pytest.approx(0.25, abs=0.03)
+    assert np.mean((first == 0) & (second == 0)) == pytest.approx(0.25**2, abs=0.02)
 
 
 def sparse_matrix(*shape):

@@ -40,3 +40,13 @@ def test_sampling_finds_the_exact_posterior():
     for name, mean, deviation in zip(["slope", "intercept"], means, deviations, strict=True):
         assert got[name] == pytest.approx(mean, abs=error * deviation)
         assert got[f"{name} deviation"] == pytest.approx(deviation, rel=error)
+
+
+@pytest.mark.devices("cpu")
+def test_distilgpt2_counts_on_as_it_does_under_xla():
+    example = load(ROOT / "examples/distilgpt2.py")
+    weights, tokenizer = example.load()
+    prompt = tokenizer.encode("1, 2, 3, 4, 5, 6,").ids
+    got, want = (example.timed(jax.devices(platform)[0], weights, prompt, 6)[0] for platform in ("frit", "cpu"))
+    assert got == want
+    assert tokenizer.decode(got) == " 7, 8, 9,"

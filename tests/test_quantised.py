@@ -105,3 +105,27 @@ def test_layers_that_stream_their_weights_share_their_kernels():
     )
     plan = frit.explain(generate, [layer] * 32, *x)
     assert len(plan.kernels) < 8 and plan.launches <= 64 * (2 * 32 + 2)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("int4", 4), ("uint4", 4), ("int2", 2), ("float4_e2m1fn", 4)])
+@pytest.mark.parametrize("shape", [(), (0, 3), (7,), (3, 5), (6, 8), (2, 3, 1)])
+def test_elements_of_few_bits_share_bytes(dtype, bits, shape):
+    x = (np.arange(np.prod(shape), dtype="f") * 7 % 3 // 2).reshape(shape).astype(jnp.dtype(dtype))
+    held = jax.device_put(x.T)
+    assert held.on_device_size_in_bytes() == -(-x.size * bits // 8)
+    np.testing.assert_array_equal(np.asarray(held), x.T)
+    turned, wide = jax.jit(lambda x: (x.T, x.astype("f")), donate_argnums=0)(held)
+    np.testing.assert_array_equal(np.asarray(turned), x)
+    np.testing.assert_array_equal(wide, x.T.astype("f"))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int8", "float8_e4m3fn"])
+def test_weights_that_are_decoded_before_a_loop_are_read_as_they_are_stored(dtype):
+    def decode(codes, scale, x):
+        weights = codes.astype("f") * scale
+        return lax.fori_loop(0, 3, lambda _, x: (x @ weights) % 3, x)
+
+    size = 1024
+    args = whole_numbers("float32", size, size).astype(jnp.dtype(dtype)), *whole_numbers("float32", 2, size)
+    assert jax.jit(decode).lower(*args).compile().memory_analysis().temp_size_in_bytes < size**2 / 2
+    check(decode, *args)

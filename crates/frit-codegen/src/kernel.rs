@@ -238,7 +238,7 @@ fn with_layout<'a, 'p>(
             draft.remember("lower");
         }
         passes.run(Round::Allocate, draft)?;
-        if draft.spilled.iter().any(|mem| draft.tiles.contains(mem)) {
+        if draft.spilled.iter().any(|mem| draft.tiles.contains(mem) || draft.pipelined.contains(mem)) {
             (retry.untiled, retry.wholly_untiled) = (true, retry.untiled);
             continue;
         }

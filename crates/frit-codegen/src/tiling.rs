@@ -176,8 +176,9 @@ impl Tiling {
             pass[side] = (pass[side] / 2).next_multiple_of(least[side]);
         }
         let terms = sizes.terms.next_multiple_of(STEP_BYTES / bytes);
-        let is_short =
-            terms * (pass[0] + pass[1]) * bytes <= MAX_WHOLE.min(target.shared_bytes / 2) && terms <= MAX_SIDE;
+        // The left operand of attention's scores is staged only once.
+        let staged = if sizes.repeatable && warpgroup > 1 { pass[1] } else { pass[0] + pass[1] };
+        let is_short = terms * staged * bytes <= MAX_WHOLE.min(target.shared_bytes / 2) && terms <= MAX_SIDE;
         let line =
             if (pass[0] + pass[1]) * CHUNK_BYTES * 2 > target.shared_bytes { CHUNK_BYTES / 2 } else { CHUNK_BYTES };
         Self {

@@ -82,6 +82,8 @@ fn attempt(job: &Job, loops: Loops, dump: &Dump, skipped: &[&str]) -> Result<Pro
         streams_in_loops: loops == Loops::Open,
         least_scores: job.settings.budgets.shrink(target).least_flash_scores,
         is_simd: target.is_simd(),
+        processors: if target.is_simd() { 1 } else { target.processors as usize },
+        has_warpgroups: target.has_warpgroups(),
         sorting_threads: target.max_block_threads.min(256) as usize,
         is_deterministic: job.settings.codegen.deterministic,
         branch_bytes: ((target.costs.round_trip + 2.0 * target.costs.launch) * target.costs.bandwidth) as usize,

@@ -148,18 +148,19 @@ fn traffic(schedule: &Schedule, steps: &[Step]) -> Work {
 fn reach(kernel: &Kernel) -> [Vec<usize>; 2] {
     fn visit(kernel: &Kernel, stmts: &[Stmt], times: usize, totals: &mut [Vec<usize>; 2]) {
         for stmt in stmts {
-            let (address, cells) = match stmt {
-                Stmt::Load(regs, address) => (address, [regs.len(), 0]),
-                Stmt::Store(address, regs) => (address, [0, regs.len()]),
-                Stmt::Atomic(_, address, _) | Stmt::Exchange { address, .. } => (address, [1, 1]),
-                Stmt::Copy(copy) => (&copy.from, [copy.cells, 0]),
+            let (mem, cells) = match stmt {
+                Stmt::Load(regs, address) => (address.mem, [regs.len(), 0]),
+                Stmt::Store(address, regs) => (address.mem, [0, regs.len()]),
+                Stmt::Atomic(_, address, _) | Stmt::Exchange { address, .. } => (address.mem, [1, 1]),
+                Stmt::Copy(copy) => (copy.from.mem, [copy.cells, 0]),
+                Stmt::CopyTile(copy) => (copy.from.mem, [copy.from.lines * copy.from.width, 0]),
                 _ => {
                     let times = if matches!(stmt, Stmt::Loop { .. }) { usize::MAX } else { times };
                     stmt.children().for_each(|child| visit(kernel, child, times, totals));
                     continue;
                 }
             };
-            let memory = &kernel.mems[address.mem];
+            let memory = &kernel.mems[mem];
             let Space::Global { param, .. } = memory.space else { continue };
             for (total, cells) in totals.iter_mut().zip(cells) {
                 total[param] = total[param].saturating_add(times.saturating_mul(cells * memory.cell.bytes()));

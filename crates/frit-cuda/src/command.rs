@@ -7,12 +7,14 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use frit_kernel::TensorMap;
 use frit_runtime::DevicePtr;
 use frit_types::Result;
 use smallvec::SmallVec;
 
 use crate::driver::{Handle, KernelNode};
 use crate::queue::Queue;
+use crate::tensor_map;
 
 /// A loaded kernel, and how it is launched.
 pub struct Function {
@@ -24,6 +26,8 @@ pub struct Function {
     pub takes_control_block: bool,
     /// The arguments after the addresses.
     pub sizes: Vec<u64>,
+    /// Those after the sizes. A command's last addresses are those of their arrays.
+    pub maps: Vec<TensorMap>,
     pub blocks: u32,
     pub threads: u32,
     pub dynamic_shared: u32,
@@ -34,8 +38,8 @@ pub struct Function {
 
 impl PartialEq for Function {
     fn eq(&self, other: &Self) -> bool {
-        (self.handle, self.blocks, self.threads, &self.sizes)
-            == (other.handle, other.blocks, other.threads, &other.sizes)
+        (self.handle, self.blocks, self.threads, &self.sizes, &self.maps)
+            == (other.handle, other.blocks, other.threads, &other.sizes, &other.maps)
     }
 }
 
@@ -49,9 +53,17 @@ impl Hash for Function {
 
 impl Function {
     /// Lends `call` the driver's form of a launch.
-    pub fn with_node<T>(&self, args: &[DevicePtr], call: impl FnOnce(&KernelNode) -> T) -> T {
-        let mut pointers: SmallVec<[*const u64; 32]> =
-            args.iter().map(|arg| &arg.0).chain(&self.sizes).map(ptr::from_ref).collect();
+    pub fn with_node(
+        &self,
+        queue: &Queue,
+        args: &[DevicePtr],
+        call: impl FnOnce(&KernelNode) -> Result<()>,
+    ) -> Result<()> {
+        let (args, arrays) = args.split_at(args.len() - self.maps.len());
+        let maps = self.maps.iter().zip(arrays).map(|(map, &array)| tensor_map::encode(queue, map, array));
+        let maps: Vec<_> = maps.collect::<Result<_>>()?;
+        let words = args.iter().map(|arg| &arg.0).chain(&self.sizes).map(ptr::from_ref);
+        let mut pointers: SmallVec<[*const u64; 32]> = words.chain(maps.iter().map(|map| map.0.as_ptr())).collect();
         call(&KernelNode {
             function: self.handle,
             grid: [self.blocks, 1, 1],
@@ -76,7 +88,7 @@ pub enum Action {
 impl Action {
     pub fn arity(&self) -> usize {
         match self {
-            Self::Launch(function) => function.params + usize::from(function.takes_control_block),
+            Self::Launch(function) => function.params + usize::from(function.takes_control_block) + function.maps.len(),
             Self::Copy { .. } => 2,
         }
     }
@@ -93,7 +105,7 @@ impl Action {
     fn submit(&self, queue: &Queue, args: &[DevicePtr]) -> Result<()> {
         let stream = queue.stream;
         match self {
-            Self::Launch(function) => function.with_node(args, |node| {
+            Self::Launch(function) => function.with_node(queue, args, |node| {
                 let Function { handle, ref name, blocks, threads, dynamic_shared: shared, .. } = **function;
                 // SAFETY: the function is loaded, and the driver copies one argument for each of its parameters before
                 // it returns. The device's caller vouches for the buffers.

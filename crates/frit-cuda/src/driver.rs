@@ -10,6 +10,7 @@ use frit_types::{Error, Result};
 use libloading::Library;
 
 use crate::release::Release;
+use crate::tensor_map::Descriptor;
 
 /// A context, stream, event, module, function, graph or node.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -140,10 +141,27 @@ pub const EVENT_WITHOUT_TIMING: c_uint = 2;
 pub const CAPTURE_MODE_RELAXED: c_int = 2;
 pub const NOT_CAPTURING: c_int = 0;
 
+type EncodeTensorMap = unsafe extern "C" fn(
+    *mut Descriptor,
+    c_int,
+    u32,
+    u64,
+    *const u64,
+    *const u64,
+    *const u32,
+    *const u32,
+    c_int,
+    c_int,
+    c_int,
+    c_int,
+) -> Status;
+
 macro_rules! entry_points {
     ($($name:ident = $symbol:literal ($($param:ty),*);)*) => {
         pub struct Driver {
             $(pub $name: unsafe extern "C" fn($($param),*) -> Status,)*
+            /// From CUDA 12, as are warpgroups.
+            pub encode_tensor_map: Option<EncodeTensorMap>,
             _library: Library,
         }
 
@@ -152,6 +170,8 @@ macro_rules! entry_points {
                 Ok(Self {
                     // SAFETY: the type is the symbol's documented one, and the library is kept beside the pointer.
                     $($name: *unsafe { library.get($symbol.as_bytes()) }?,)*
+                    // SAFETY: as above.
+                    encode_tensor_map: unsafe { library.get(b"cuTensorMapEncodeTiled") }.ok().map(|symbol| *symbol),
                     _library: library,
                 })
             }

@@ -27,6 +27,7 @@ const GRAPHS_PER_SHAPE: usize = 4;
 const PATIENCE: u64 = 32;
 
 const BUILDING: &str = "building a graph";
+const UPDATING: &str = "updating a graph";
 
 /// An instantiated chain of nodes.
 struct Graph {
@@ -55,17 +56,21 @@ impl Graph {
     fn append(&mut self, action: &Action, args: &[DevicePtr]) -> Result<()> {
         let (queue, template, mut node) = (&self.queue, self.template, Handle::default());
         let (after, count) = self.nodes.last().map_or((std::ptr::null(), 0), |last| (std::ptr::from_ref(last), 1));
-        // SAFETY: the template, its last node and the function are alive, and the driver copies the parameters.
-        queue.call(BUILDING, |driver| unsafe {
-            match *action {
-                Action::Launch(ref function) => function
-                    .with_node(args, |params| (driver.add_kernel_node)(&mut node, template, after, count, params)),
-                Action::Copy { bytes } => {
-                    let params = CopyNode::new(args[0].0, args[1].0, bytes);
+        match *action {
+            Action::Launch(ref function) => function.with_node(queue, args, |params| {
+                // SAFETY: the template, its last node and the function are alive, and the driver copies the parameters.
+                queue.call(BUILDING, |driver| unsafe {
+                    (driver.add_kernel_node)(&mut node, template, after, count, params)
+                })
+            })?,
+            Action::Copy { bytes } => {
+                let params = CopyNode::new(args[0].0, args[1].0, bytes);
+                // SAFETY: as above.
+                queue.call(BUILDING, |driver| unsafe {
                     (driver.add_copy_node)(&mut node, template, after, count, &params, queue.context)
-                }
+                })?
             }
-        })?;
+        }
         if matches!(action, Action::Launch(function) if function.cooperative) {
             // SAFETY: the node is a kernel's, and the value is as large as the driver's union.
             queue.call(BUILDING, |driver| unsafe {
@@ -88,20 +93,19 @@ impl Graph {
             if old == args {
                 continue;
             }
-            // SAFETY: the node was made from an equal action, and the driver copies the parameters.
-            queue.call("updating a graph", |driver| unsafe {
-                match *action {
-                    Action::Launch(ref function) => {
-                        function.with_node(args, |params| (driver.patch_kernel_node)(instance, node, params))
-                    }
-                    Action::Copy { bytes } => (driver.patch_copy_node)(
-                        instance,
-                        node,
-                        &CopyNode::new(args[0].0, args[1].0, bytes),
-                        queue.context,
-                    ),
+            match *action {
+                Action::Launch(ref function) => function.with_node(queue, args, |params| {
+                    // SAFETY: the node was made from an equal action, and the driver copies the parameters.
+                    queue.call(UPDATING, |driver| unsafe { (driver.patch_kernel_node)(instance, node, params) })
+                })?,
+                Action::Copy { bytes } => {
+                    let params = CopyNode::new(args[0].0, args[1].0, bytes);
+                    // SAFETY: as above.
+                    queue.call(UPDATING, |driver| unsafe {
+                        (driver.patch_copy_node)(instance, node, &params, queue.context)
+                    })?
                 }
-            })?;
+            }
             old.copy_from_slice(args);
         }
         Ok(())

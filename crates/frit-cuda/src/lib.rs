@@ -21,6 +21,7 @@ mod queue;
 mod release;
 mod settings;
 mod stacks;
+mod tensor_map;
 mod tool;
 mod transfer;
 mod vendor;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use cranelift_entity::{EntityRef, PrimaryMap};
 use frit_cache::Cache;
-use frit_kernel::{Kernel, KernelId, Target};
+use frit_kernel::{Kernel, KernelId, Space, Target};
 use frit_runtime::{DevicePtr, KernelReport, Module};
 use frit_types::{Error, Result};
 
@@ -86,6 +86,7 @@ impl CudaModule {
                 params: if kernel.takes_table { 1 } else { kernel.params },
                 takes_control_block: takes_control_block(kernel),
                 sizes: printed.sizes(position),
+                maps: kernel.tensor_maps().into_iter().cloned().collect(),
                 blocks: kernel.blocks,
                 threads: kernel.block_threads,
                 dynamic_shared: dynamic_shared_bytes(kernel) as u32,
@@ -185,15 +186,21 @@ fn duration(kernel: &Kernel, target: &Target) -> Duration {
 impl Module for CudaModule {
     fn launch(&self, kernel: KernelId, args: &[DevicePtr]) -> Result<()> {
         let function = &self.functions[kernel].0;
-        let (name, params) = (&function.name, self.printed.kernels[kernel.index()].params);
-        if args.len() != params {
+        let (name, Kernel { params, mems, .. }) = (&function.name, &self.printed.kernels[kernel.index()]);
+        if args.len() != *params {
             return Err(Error::Bug(format!("kernel {name} takes {params} arguments, and was given {}", args.len())));
         }
-        let push = |args: &[DevicePtr]| {
-            let args = args.iter().copied().chain(function.takes_control_block.then_some(self.control));
+        let push = |direct: &[DevicePtr]| {
+            let mapped = function.maps.iter().filter_map(|map| match mems[map.mem].space {
+                Space::Global { param, .. } => Some(args[param]),
+                _ => None,
+            });
+            let args = direct.iter().copied().chain(function.takes_control_block.then_some(self.control)).chain(mapped);
             self.batcher.push(Action::Launch(function.clone()), args)
         };
-        let Some(table) = self.table.as_ref().filter(|_| function.params < params).map(lock) else { return push(args) };
+        let Some(table) = self.table.as_ref().filter(|_| function.params < *params).map(lock) else {
+            return push(args);
+        };
         self.batcher.flush()?;
         self.uploads.upload(*table, &args.iter().flat_map(|arg| arg.0.to_ne_bytes()).collect::<Vec<_>>())?;
         push(&[*table])

@@ -11,7 +11,7 @@ use frit_types::{Direction, named_enum};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
-use crate::{Mma, MmaType, Operand};
+use crate::{Mbarrier, Mma, MmaType, Operand, TileCopy};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Reg(u32);
@@ -263,6 +263,9 @@ pub enum Stmt {
     Copy(AsyncCopy),
     /// Makes a *batch* of the thread's copies since the last one, and waits until at most this many are unfinished.
     Await(u32),
+    /// A warp does this and the next once. All its lanes must reach them, with the same operands.
+    CopyTile(Box<TileCopy>),
+    Mbarrier(Address, Mbarrier),
     /// Loads [fragments](crate::Mma) from shared memory, a matrix of 8 lines of 16 bytes for each of 1, 2 or 4
     /// registers. Lane `8 * i + j` has the address of line `j` of matrix `i`. A lane gets the word at its place in the
     /// line of its row; if `transposed`, of the transposed matrix of 16-bit cells. The whole warp must reach it.
@@ -337,6 +340,12 @@ impl Stmt {
             }
             Self::Exchange { address, value, .. } => smallvec![address.index, *value],
             Self::Copy(copy) => smallvec![copy.to.index, copy.from.index, copy.when, copy.reads],
+            Self::CopyTile(copy) => {
+                let indices = [copy.to].into_iter().chain(copy.barrier).map(|address| address.index);
+                indices.chain(copy.start.iter().copied()).collect()
+            }
+            Self::Mbarrier(address, Mbarrier::Wait { parity }) => smallvec![address.index, *parity],
+            Self::Mbarrier(address, _) => smallvec![address.index],
             Self::Mma(mma) => mma.uses().collect(),
             Self::Check { inside: holds, .. } | Self::EndUnless(holds) => smallvec![*holds],
             Self::Barrier(_) | Self::Await(_) | Self::Poll => smallvec![],
@@ -372,6 +381,14 @@ impl Stmt {
             Self::Copy(AsyncCopy { to, from, when, reads, .. }) => {
                 [&mut to.index, &mut from.index, when, reads].into_iter().for_each(rename)
             }
+            Self::CopyTile(copy) => {
+                let indices = [&mut copy.to].into_iter().chain(&mut copy.barrier).map(|address| &mut address.index);
+                indices.chain(&mut copy.start).for_each(rename)
+            }
+            Self::Mbarrier(address, Mbarrier::Wait { parity }) => {
+                [&mut address.index, parity].into_iter().for_each(rename)
+            }
+            Self::Mbarrier(address, _) => rename(&mut address.index),
             Self::Mma(mma) => mma.registers_mut().for_each(rename),
             Self::Check { inside: holds, .. } | Self::EndUnless(holds) => rename(holds),
             Self::Barrier(_) | Self::Await(_) | Self::Poll => {}
@@ -385,6 +402,7 @@ impl Stmt {
                 smallvec![address.mem]
             }
             Self::Copy(copy) => smallvec![copy.from.mem],
+            Self::CopyTile(copy) => smallvec![copy.from.mem],
             Self::Mma(mma) => mma.tiles().map(|tile| tile.address.mem).collect(),
             _ => smallvec![],
         }
@@ -395,6 +413,8 @@ impl Stmt {
         match self {
             Self::Store(address, _) | Self::Atomic(_, address, _) | Self::Exchange { address, .. } => Some(address.mem),
             Self::Copy(copy) => Some(copy.to.mem),
+            Self::CopyTile(copy) => Some(copy.to.mem),
+            Self::Mbarrier(address, _) => Some(address.mem),
             _ => None,
         }
     }
@@ -403,11 +423,14 @@ impl Stmt {
         self.reads().into_iter().chain(self.writes())
     }
 
+    /// A [`TensorMap`](crate::TensorMap) is no address: its array cannot be moved.
     pub fn addresses_mut(&mut self) -> SmallVec<[&mut Address; 2]> {
         match self {
             Self::Load(_, address) | Self::Store(address, _) | Self::Atomic(_, address, _) => smallvec![address],
             Self::LoadMatrices { address, .. } | Self::Exchange { address, .. } => smallvec![address],
             Self::Copy(AsyncCopy { to, from, .. }) => smallvec![to, from],
+            Self::CopyTile(copy) => [&mut copy.to].into_iter().chain(&mut copy.barrier).collect(),
+            Self::Mbarrier(address, _) => smallvec![address],
             Self::Mma(mma) => (mma.steps.iter_mut().flatten())
                 .filter_map(|operand| if let Operand::Tile(tile) = operand { Some(&mut tile.address) } else { None })
                 .collect(),

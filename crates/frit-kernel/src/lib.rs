@@ -10,6 +10,7 @@ pub mod parse;
 mod print;
 mod schedule;
 mod target;
+mod tma;
 mod verify;
 
 pub use builder::Builder;
@@ -17,4 +18,5 @@ pub use ir::*;
 pub use matrix::{Mma, MmaType, Operand, Tile};
 pub use schedule::{CallId, Demand, Fallback, KernelId, Launch, Remark, Schedule, Scope, Slot, SlotInfo, Step};
 pub use target::{Architecture, Costs, Fragment, Offer, SECTOR_BYTES, Target, TensorCores};
+pub use tma::{Mbarrier, TensorMap, TileCopy};
 pub use verify::{verify, verify_code};

@@ -10,8 +10,8 @@ use frit_types::lex::Lexer;
 use frit_types::{Direction, Error, Result};
 
 use crate::{
-    Address, AsyncCopy, Atomic, Binary, Cast, Cell, Counter, Exchange, Expr, Kernel, Mem, Memory, Mma, MmaType,
-    Operand, Reg, Regs, Space, Stmt, Team, Tile, Ty, Unary, Var, eval,
+    Address, AsyncCopy, Atomic, Binary, Cast, Cell, Counter, Exchange, Expr, Kernel, Mbarrier, Mem, Memory, Mma,
+    MmaType, Operand, Reg, Regs, Space, Stmt, Team, TensorMap, Tile, TileCopy, Ty, Unary, Var, eval,
 };
 
 impl FromStr for Kernel {
@@ -136,6 +136,8 @@ impl Parser<'_, '_> {
                 when: self.skip(", when")?.reg()?,
             }),
             "await" => Stmt::Await(self.skip("await all but")?.number()?),
+            "box" => Stmt::CopyTile(Box::new(self.skip("box")?.tile_copy()?)),
+            "mbarrier" => Stmt::Mbarrier(self.skip("mbarrier")?.address()?, self.mbarrier()?),
             "check" => Stmt::Check { inside: self.skip("check")?.reg()?, origin: self.skip("from")?.number()? },
             "barrier" => Stmt::Barrier(self.skip("barrier")?.team()?),
             "poll" => self.skip("poll").map(|_| Stmt::Poll)?,
@@ -244,6 +246,29 @@ impl Parser<'_, '_> {
         Ok((self.lexer.read("an atomic operation", Atomic::from_name)?, self.address()?, self.next_reg()?))
     }
 
+    fn tile_copy(&mut self) -> Result<TileCopy> {
+        let to = self.address()?;
+        let from = TensorMap {
+            lines: self.skip("< -")?.number()?,
+            width: self.skip("lines of")?.number()?,
+            along: self.skip("along")?.number()?,
+            mem: self.skip("of")?.mem()?,
+            shape: self.lexer.list("[", "]", Lexer::number)?.into(),
+        };
+        let start = self.skip("at")?.regs()?;
+        Ok(TileCopy { to, from, start, barrier: self.lexer.eat("on").then(|| self.address()).transpose()? })
+    }
+
+    fn mbarrier(&mut self) -> Result<Mbarrier> {
+        Ok(match self.lexer.peek() {
+            "init" => Mbarrier::Init { arrivals: self.skip("init for")?.number()? },
+            "arrive" => Mbarrier::Arrive { bytes: self.skip("arrive with")?.number()? },
+            "signal" => self.skip("signal").map(|_| Mbarrier::Signal)?,
+            "wait" => Mbarrier::Wait { parity: self.skip("wait past")?.reg()? },
+            _ => self.skip("invalidate").map(|_| Mbarrier::Invalidate)?,
+        })
+    }
+
     fn counter(&mut self) -> Result<Counter> {
         let counter = Counter { var: entity(self.skip("for")?.lexer)?, iterations: self.skip(",")?.number()? };
         self.skip("iterations").map(|_| counter)
@@ -274,10 +299,12 @@ impl Parser<'_, '_> {
         self.skip(")").map(|_| operand)
     }
 
+    fn mem(&mut self) -> Result<Mem> {
+        self.lexer.read("a declared memory", |token| as_entity(token).filter(|&mem| self.kernel.mems.is_valid(mem)))
+    }
+
     fn address(&mut self) -> Result<Address> {
-        let mem = self
-            .lexer
-            .read("a declared memory", |token| as_entity(token).filter(|&mem| self.kernel.mems.is_valid(mem)))?;
+        let mem = self.mem()?;
         let index = self.skip("[")?.reg()?;
         let offset = match self.lexer.peek() {
             "+" => self.skip("+")?.number()?,
@@ -336,6 +363,11 @@ kernel all: 2 arguments in a table, 3 blocks of 128 threads, resident blocks 2, 
   r18 = shuffle r13, lane r0 of 8
   copy m2[r9] <- 8 of m1[r0] if r5, when r6
   await all but 1
+  mbarrier m3[r0] init for 4
+  mbarrier m3[r0] arrive with 512
+  box m2[r0] <- 16 lines of 16 along 0 of m1[2, 32] at r0, r1 on m3[r0 + 1]
+  mbarrier m3[r0] wait past r1
+  mbarrier m3[r0] invalidate
   barrier lanes(4)
   r19, r20 = transposed matrices m2[r9]
   r21, r22 = mma f16 (r4, r4) + (r19, r20) * transposed tile(m2[r0], width 16, panel 128)

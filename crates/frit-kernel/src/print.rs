@@ -3,8 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::{
-    Address, AsyncCopy, Counter, Exchange, Expr, Kernel, Launch, Memory, Operand, Schedule, Space, Step, Stmt, Team,
-    Tile, Ty, eval,
+    Address, AsyncCopy, Counter, Exchange, Expr, Kernel, Launch, Mbarrier, Memory, Operand, Schedule, Space, Step,
+    Stmt, Team, TensorMap, Tile, TileCopy, Ty, eval,
 };
 
 /// Items with commas between them.
@@ -107,6 +107,23 @@ impl Display for Stmt {
                 write!(f, "copy {to} <- {cells} of {from} if {reads}, when {when}")
             }
             Self::Await(batches) => write!(f, "await all but {batches}"),
+            Self::CopyTile(copy) => {
+                let TileCopy { to, from: TensorMap { mem, shape, along, lines, width }, start, barrier } = &**copy;
+                write!(
+                    f,
+                    "box {to} <- {lines} lines of {width} along {along} of {mem}[{}] at {}",
+                    List(shape),
+                    List(start)
+                )?;
+                barrier.iter().try_for_each(|barrier| write!(f, " on {barrier}"))
+            }
+            Self::Mbarrier(address, action) => match action {
+                Mbarrier::Init { arrivals } => write!(f, "mbarrier {address} init for {arrivals}"),
+                Mbarrier::Arrive { bytes } => write!(f, "mbarrier {address} arrive with {bytes}"),
+                Mbarrier::Signal => write!(f, "mbarrier {address} signal"),
+                Mbarrier::Wait { parity } => write!(f, "mbarrier {address} wait past {parity}"),
+                Mbarrier::Invalidate => write!(f, "mbarrier {address} invalidate"),
+            },
             Self::LoadMatrices { to, address, transposed } => {
                 write!(f, "{} = {}matrices {address}", List(to), if *transposed { "transposed " } else { "" })
             }

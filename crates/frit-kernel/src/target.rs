@@ -172,6 +172,11 @@ impl Target {
         self.architecture == Architecture::Cpu
     }
 
+    /// With them come [copies of whole tiles](crate::TileCopy).
+    pub fn has_warpgroups(&self) -> bool {
+        self.tensor_cores.is_some_and(|units| units.warpgroup.is_some())
+    }
+
     /// An NVIDIA GPU of compute capability `sm / 10`, with the size of a typical card of that generation.
     pub fn nvidia(sm: u32) -> Self {
         let (processors, processor_threads, shared_kib, [own_kib, common_mib], bandwidth) = match sm {

@@ -19,7 +19,7 @@ const MAX_BYTES: usize = 16 << 20;
 const NEGLIGIBLE_BYTES: usize = 8;
 
 /// Nor is a matmul of this many, which stays in the cache of one processor, and is dearer to make than to read.
-const MATMUL_BYTES: usize = 256 << 10;
+pub(crate) const MATMUL_BYTES: usize = 256 << 10;
 
 /// The longest chain of deferred ops that is copied out.
 const MAX_CHAIN: usize = 16;
@@ -156,7 +156,7 @@ fn extracts_bits(kind: &OpKind) -> bool {
     matches!(kind, OpKind::Bitcast | OpKind::Binary(And | ShiftLeft | ShiftRightLogical | ShiftRightArithmetic))
 }
 
-fn is_view(kind: &OpKind) -> bool {
+pub(crate) fn is_view(kind: &OpKind) -> bool {
     use OpKind::*;
     matches!(
         kind,

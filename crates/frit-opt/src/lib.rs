@@ -23,6 +23,7 @@ mod logits;
 mod loops;
 mod masked;
 mod number;
+mod packing;
 mod prune;
 mod recompute;
 mod rewrite;
@@ -33,6 +34,7 @@ mod widen;
 use frit_ir::Program;
 use frit_types::{Library, Problem};
 
+pub use packing::pack_signature;
 pub use builder::Builder;
 
 pub use legalize::legalize;
@@ -56,6 +58,10 @@ pub struct Context<'a> {
     pub streams_in_loops: bool,
     /// Whether a warp's lanes are those of a vector register, which is loaded from consecutive elements.
     pub is_simd: bool,
+    /// Whether several warps multiply 16-bit matrices together, in shared memory.
+    pub has_warpgroups: bool,
+    /// How many blocks start together, if each has a processor to itself.
+    pub processors: usize,
     /// How many threads should share the work on a tile of a sort: a power of two.
     pub sorting_threads: usize,
     /// Whether a scatter's sums of floats must have a fixed order.
@@ -73,6 +79,8 @@ impl Context<'_> {
         least_scores: usize::MAX,
         streams_in_loops: true,
         is_simd: false,
+        processors: 1,
+        has_warpgroups: false,
         sorting_threads: 256,
         is_deterministic: false,
         latency: 1.0,
@@ -125,6 +133,8 @@ pub const PASSES: &[Pass] = &[
     optional("batch-steps", |program, _| loops::batch_steps(program)),
     // After the passes that look for the rows of matmuls.
     optional("order-channels", |program, _| channels::order_channels(program)),
+    // After matmuls have gone to libraries, which want their operands in memory.
+    optional("sink-decoding", |program, _| packing::sink_decoding(program)),
     optional("hoist", |program, _| hoist::hoist(program)),
     optional("widen", |program, _| widen::widen(program)),
     // After all that folds, because it depends on how often each product is used.

@@ -15,7 +15,7 @@ use crate::ffi::{
     Counted, Failure, Handle, Header, Lent, NamedValue, Slice, ask, destroy, enter, get, layouts, regardless, text,
 };
 use crate::memory::{Kind, Memory};
-use crate::{dlpack, execute, promise};
+use crate::{dlpack, execute, layout, promise};
 
 /// The two entry points that C declares as `void` return null, which their callers ignore.
 pub type EntryPoint = unsafe extern "C" fn(*mut Header) -> Handle<Failure>;
@@ -38,7 +38,7 @@ struct Version {
 pub extern "C" fn GetPjrtApi() -> &'static Api {
     const VERSION: Version = Version { header: Header::of::<Version>(), major: 0, minor: 114 };
     static API: Api =
-        Api { header: Header::extended::<Api, _>(&dlpack::STREAMS), version: VERSION, entry_points: ENTRY_POINTS };
+        Api { header: Header::extended::<Api, _>(&layout::LAYOUTS), version: VERSION, entry_points: ENTRY_POINTS };
     &API
 }
 
@@ -78,6 +78,7 @@ macro_rules! entry_points {
         entry_point
     }};
 }
+pub(crate) use entry_points;
 
 pub const ENTRY_POINTS: [EntryPoint; 138] = entry_points! {
     Error_Destroy = destroy::<Failure>,
@@ -149,7 +150,7 @@ pub const ENTRY_POINTS: [EntryPoint; 138] = entry_points! {
     Buffer_UnpaddedDimensions = get(|buffer: &Buffer| Slice::lend(&buffer.shape.dims)),
     Buffer_DynamicDimensionIndices = get(|_: &Buffer| Slice::<usize>::lend(&[])),
     Buffer_GetMemoryLayout,
-    Buffer_OnDeviceSizeInBytes = get(|buffer: &Buffer| buffer.shape.ty.bytes()),
+    Buffer_OnDeviceSizeInBytes = get(|buffer: &Buffer| buffer.shape.ty.packed().bytes()),
     Buffer_Device = get(|buffer: &Buffer| buffer.device.handle()),
     Buffer_Memory = get(|buffer: &Buffer| buffer.device.memory(buffer.kind)),
     Buffer_Delete = get(|buffer: &Buffer| regardless(|| buffer.delete())),

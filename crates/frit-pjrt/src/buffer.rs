@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use frit_runtime::{Exposure, Fence};
-use frit_types::{ArrayType, Error, Result};
+use frit_types::{ArrayType, DType, Error, Result};
 
 use crate::client::Client;
 use crate::device::Device;
@@ -151,17 +151,39 @@ pub fn from_host(args: &mut FromHost) -> Result<()> {
     let extent = layout.extent();
     // SAFETY: The caller's array has its first and last elements in one allocation, which lasts for the call.
     let source = unsafe { Slice::from_raw(args.data.wrapping_offset(extent.start), extent.len()) };
-    let data = if layout.is_dense() {
+    let data = if layout.is_dense() && ty.dtype.per_byte() == 1 {
         pool.upload(&source)?
     } else {
         let mut dense = staging(ty.bytes())?;
         layout.gather(&source, &mut dense);
-        pool.upload(&dense)?
+        pool.upload(pack(&mut dense, ty.dtype))?
     };
     let filled = device.completion(kind)?;
     args.buffer = Handle::new(Buffer::new(device, kind, Arc::new(shape), Some(data), filled, None));
     args.done_with_data = Handle::new(Event::Done(Ok(())));
     Ok(())
+}
+
+/// The host has a byte for each element. Gives the start of those bytes, packed.
+fn pack(elements: &mut [u8], dtype: DType) -> &[u8] {
+    let (count, bits) = (dtype.per_byte(), dtype.bits());
+    if count == 1 {
+        return elements;
+    }
+    let length = elements.len().div_ceil(count);
+    for byte in 0..length {
+        let fields = elements[byte * count..].iter().take(count).rev();
+        elements[byte] = fields.fold(0, |packed, field| packed << bits | field & ((1 << bits) - 1));
+    }
+    &elements[..length]
+}
+
+/// The reverse.
+fn unpack(elements: &mut [u8], dtype: DType) {
+    let (count, bits) = (dtype.per_byte(), dtype.bits() as usize);
+    for at in (0..elements.len()).rev().take_while(|_| count > 1) {
+        elements[at] = elements[at / count] >> (at % count * bits) & ((1 << bits) - 1);
+    }
 }
 
 /// A download's destination is usually fresh, and faulting it in by small pages takes longer than the copy.
@@ -179,6 +201,7 @@ fn ask_for_huge_pages(memory: &mut [u8]) {
 struct Download {
     from: frit_runtime::Buffer,
     job: Option<Arc<Job>>,
+    shape: Arc<Shape>,
     layout: HostLayout,
     to: usize,
     outcome: OnceLock<Result<()>>,
@@ -190,15 +213,19 @@ impl Download {
         self.job.as_deref().map_or(Ok(()), Job::verdict)
     }
 
+    fn download(&self, to: &mut [u8]) -> Result<()> {
+        self.from.download(&mut to[..self.from.bytes()]).map(|()| unpack(to, self.shape.ty.dtype))
+    }
+
     fn copy(&self) -> Result<()> {
         // SAFETY: `to_host` checked the size, and its caller leaves the memory alone until the event is ready.
-        let to = unsafe { std::slice::from_raw_parts_mut(self.to as *mut u8, self.from.bytes()) };
+        let to = unsafe { std::slice::from_raw_parts_mut(self.to as *mut u8, self.shape.ty.bytes()) };
         ask_for_huge_pages(to);
         if self.layout.is_dense() {
-            return self.from.download(to);
+            return self.download(to);
         }
         let mut dense = staging(to.len())?;
-        self.from.download(&mut dense)?;
+        self.download(&mut dense)?;
         self.layout.gather(&dense, to);
         Ok(())
     }
@@ -234,7 +261,7 @@ pub fn to_host(args: &mut ToHost) -> Result<()> {
         return Err(Error::Invalid(format!("{} does not fit in {} bytes", shape.ty, args.capacity)));
     }
     let (from, layout) = (args.buffer.data()?, requested_layout(&args.host_layout, &shape.ty)?);
-    let download = Download { from, job: job.clone(), layout, to: args.to as usize, outcome: OnceLock::new() };
+    let download = Download { from, job: job.clone(), shape: shape.clone(), layout, to: args.to as usize, outcome: OnceLock::new() };
     // JAX may hold Python's lock during this call, so a long wait for the array is left to the waiter.
     args.event = Handle::new(if filled.as_ref().is_none_or(Completion::is_imminent) {
         Event::Done(download.run())

@@ -211,7 +211,7 @@ pub fn import(args: &mut Import) -> Result<()> {
     let is_row_major = buffer::requested_layout(&args.layout, &shape.ty)?.is_dense();
     let is_aligned = args.data.0.is_multiple_of(ALIGNMENT);
     let loan = Arc::new(Loan { device: device.clone(), pool: pool.clone(), deleter: OnceLock::new() });
-    let mut data = pool.borrow(args.data, shape.ty.bytes(), loan.clone());
+    let mut data = pool.borrow(args.data, shape.ty.packed().bytes(), loan.clone());
     if data.bytes() == 0 {
         data = pool.allocate(0)?;
     } else if !(is_row_major && is_aligned) {

@@ -3,6 +3,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::atomic::Ordering;
 
 use frit_runtime::Callbacks;
 use frit_types::{Error, Result};
@@ -45,7 +46,7 @@ pub fn execute(args: &mut Execute) -> Result<()> {
 }
 
 fn run(args: &mut Execute) -> Result<()> {
-    let Loaded { compiled, device, donated, results, result_memories, .. } = &**args.executable;
+    let Loaded { compiled, device, donated, runs, results, result_memories, .. } = &**args.executable;
     let name = &compiled.build.input.name;
     if args.executable.is_deleted() {
         return Err(Error::Invalid(format!("the executable {name} has been deleted")));
@@ -59,12 +60,9 @@ fn run(args: &mut Execute) -> Result<()> {
     // SAFETY: Each list holds `arguments` buffers.
     let arguments = unsafe { Slice::from_raw(arguments, args.arguments) };
     let schedule = compiled.executable.schedule();
-    if arguments.len() != schedule.params.len() {
-        return Err(Error::Invalid(format!(
-            "{name} takes {} arguments, not {}",
-            schedule.params.len(),
-            arguments.len()
-        )));
+    let count = schedule.params.len() - usize::from(runs.is_some());
+    if arguments.len() != count {
+        return Err(Error::Invalid(format!("{name} takes {count} arguments, not {}", arguments.len())));
     }
     let never_donated = args.options.get().map_or(&[][..], |options| &options.never_donated);
     let is_donated = |position: usize| donated[position] && !never_donated.contains(&(position as i64));
@@ -77,11 +75,14 @@ fn run(args: &mut Execute) -> Result<()> {
     let mut inputs = Vec::with_capacity(arguments.len());
     for (position, (argument, &param)) in arguments.iter().zip(&schedule.params).enumerate() {
         let (given, wanted) = (&argument.shape.ty, &schedule.slots[param].ty);
-        if given.stored() != *wanted {
+        if given.packed().stored() != *wanted {
             return Err(Error::Invalid(format!("argument {position} of {name} should be {wanted}, but is {given}")));
         }
         let data = argument.data()?;
         inputs.push(if argument.kind == Kind::Device { data } else { memory::bring(data, pool)? });
+    }
+    if let Some(runs) = runs {
+        inputs.push(pool.upload(&runs.fetch_add(1, Ordering::Relaxed).to_le_bytes())?);
     }
     // This leaves `inputs` with the only reference to a donated buffer, unless another array shares its memory.
     (0..arguments.len()).filter(|&position| is_donated(position)).for_each(|position| arguments[position].delete());

@@ -48,7 +48,7 @@ impl Header {
     }
 }
 
-/// The start of a table of further entry points, which is the last of its list.
+/// The start of a table of further entry points. The tables form a list.
 #[repr(C)]
 pub struct Extension {
     size: usize,
@@ -59,6 +59,11 @@ pub struct Extension {
 impl Extension {
     pub const fn of<T>(kind: u32) -> Self {
         Self { size: size_of::<T>(), kind, next: Handle::NULL }
+    }
+
+    /// `next` starts with an [`Extension`].
+    pub const fn before<E>(self, next: &'static E) -> Self {
+        Self { next: Handle(ptr::from_ref(next).cast()), ..self }
     }
 }
 

@@ -11,6 +11,7 @@ mod execute;
 mod exit;
 mod ffi;
 mod inspect;
+mod layout;
 mod ledger;
 mod memory;
 mod options;

@@ -5,7 +5,8 @@
 
 use cranelift_entity::SecondaryMap;
 use frit_kernel::{
-    Address, AsyncCopy, Atomic, Exchange, Expr, Kernel, Mem, MmaType, Operand, Reg, Stmt, Target, Team, Tile, Ty, Var,
+    Address, AsyncCopy, Atomic, Exchange, Expr, Kernel, Mbarrier, Mem, MmaType, Operand, Reg, Stmt, Target, Team,
+    TensorMap, Tile, Ty, Var,
 };
 
 use crate::lanes::{self, Compute, LANES, Row, RowId};
@@ -30,6 +31,9 @@ pub enum Instruction {
     Access(Box<Access>),
     Copy(Box<Copy>),
     Await(usize),
+    CopyTile(Box<TileCopy>),
+    /// The row is that of a wait's parity.
+    Mbarrier(Pointer, Mbarrier, RowId),
     LoadMatrices {
         to: Vec<RowId>,
         from: Pointer,
@@ -92,6 +96,13 @@ pub struct Copy {
     pub cells: usize,
     pub when: RowId,
     pub reads: RowId,
+}
+
+pub struct TileCopy {
+    pub to: Pointer,
+    pub from: TensorMap,
+    pub start: Vec<RowId>,
+    pub barrier: Pointer,
 }
 
 pub struct Mma {
@@ -239,6 +250,17 @@ impl Decoder<'_> {
                 Instruction::Copy(Box::new(Copy { to, from, cells, when: self.regs[when], reads: self.regs[reads] }))
             }
             Stmt::Await(batches) => Instruction::Await(batches as usize),
+            Stmt::CopyTile(ref copy) => {
+                self.program.accessed[copy.from.mem][Kind::Read as usize] = true;
+                let (to, start) = (self.pointer(copy.to, Kind::Write), self.rows(&copy.start));
+                let barrier = self.pointer(copy.barrier.expect("the kernel is verified"), Kind::Atomic);
+                Instruction::CopyTile(Box::new(TileCopy { to, from: copy.from.clone(), start, barrier }))
+            }
+            Stmt::Mbarrier(address, action) => {
+                self.program.accessed[address.mem][Kind::Atomic as usize] = true;
+                let parity = if let Mbarrier::Wait { parity } = action { self.regs[parity] } else { THREAD };
+                Instruction::Mbarrier(self.pointer(address, Kind::Write), action, parity)
+            }
             Stmt::LoadMatrices { ref to, address, transposed } => {
                 Instruction::LoadMatrices { to: self.rows(to), from: self.pointer(address, Kind::Read), transposed }
             }

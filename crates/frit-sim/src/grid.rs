@@ -79,16 +79,32 @@ impl Grid<'_> {
         }
     }
 
+    /// Runs to the end, or to a barrier of the whole block.
+    fn run_warps(&mut self, warps: &mut [Warp], shared: &mut Shared) -> Result<Stop, Fault> {
+        let (mut stops, goes_on) =
+            (vec![Stop::Arrived; warps.len()], |stop: Stop| matches!(stop, Stop::Arrived | Stop::Waiting { .. }));
+        while let Some(first) = stops.iter().position(|&stop| goes_on(stop)) {
+            let mut is_stuck = true;
+            for (warp, stop) in warps.iter_mut().zip(&mut stops).filter(|(_, stop)| goes_on(**stop)) {
+                *stop = warp.run(self.program, &mut self.memories, shared, self.watch)?;
+                is_stuck &= *stop == Stop::Waiting { has_moved: false };
+            }
+            if is_stuck {
+                return Err(format!("{} waits for a phase that never ends", warps[first].thread(0)).into());
+            }
+        }
+        (1..warps.len()).try_for_each(|i| agree((&warps[0], stops[0]), (&warps[i], stops[i])))?;
+        Ok(stops[0])
+    }
+
     /// Runs to the end, or to a grid barrier.
     fn run_block(&mut self, Block { warps, shared }: &mut Block) -> Result<Stop, Fault> {
         loop {
             self.order.shuffle(warps);
-            let stop = warps[0].run(self.program, &mut self.memories, shared, self.watch)?;
-            for i in 1..warps.len() {
-                let other = warps[i].run(self.program, &mut self.memories, shared, self.watch)?;
-                agree((&warps[0], stop), (&warps[i], other))?;
-            }
-            if !matches!(stop, Stop::Barrier { team: Team::Block, .. }) {
+            let stop = self.run_warps(warps, shared)?;
+            if stop == Stop::Finished && !shared.barriers.is_empty() {
+                return Err(format!("{} ends without having invalidated a barrier", warps[0].thread(0)).into());
+            } else if !matches!(stop, Stop::Barrier { team: Team::Block, .. }) {
                 return Ok(stop);
             }
             let now = self.memories.shadow.tick();

@@ -16,6 +16,7 @@ mod lanes;
 mod matrix;
 mod memory;
 mod races;
+mod tma;
 mod warp;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

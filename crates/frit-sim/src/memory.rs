@@ -1,5 +1,7 @@
 //! A kernel's memories during one launch, and checked accesses to them.
 
+use std::collections::BTreeMap;
+
 use cranelift_entity::SecondaryMap;
 use frit_kernel::{Atomic, Binary, Mem, Memory, Space, eval};
 use frit_runtime::DevicePtr;
@@ -9,6 +11,7 @@ use crate::decode::{Access, Action, Pointer, Program};
 use crate::heap::{Heap, HeapByte, poison};
 use crate::lanes::{MAX_LANES, Mask, Registers, RowId, active};
 use crate::races::{Event, Kind, Region, Shadow, Time};
+use crate::tma::BarrierState;
 use crate::warp::Warp;
 
 /// Where a memory lies. Outside global memory only `place.offset` counts.
@@ -27,6 +30,8 @@ pub struct Shared {
     bytes: Vec<u8>,
     region: Region,
     born: Time,
+    /// By their offsets.
+    pub barriers: BTreeMap<usize, BarrierState>,
 }
 
 impl Shared {
@@ -128,7 +133,7 @@ impl<'a> Memories<'a> {
     pub fn new_shared(&mut self) -> Shared {
         let size = self.program.kernel.shared_bytes();
         let region = self.shadow.region(size >> self.shared_shift, self.shared_accessed);
-        Shared { bytes: vec![0; size], region, born: 0 }
+        Shared { bytes: vec![0; size], region, born: 0, barriers: BTreeMap::new() }
     }
 
     pub fn cell_bytes(&self, mem: Mem) -> usize {

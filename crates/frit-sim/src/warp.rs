@@ -1,6 +1,6 @@
 //! Runs one warp, with a mask of active lanes, until it must wait for other warps.
 
-use frit_kernel::Team;
+use frit_kernel::{Mbarrier, Team};
 use frit_runtime::Watch;
 
 use crate::Fault;
@@ -15,7 +15,16 @@ use crate::races::{History, ThreadId};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stop {
     Finished,
-    Barrier { team: Team, pc: usize },
+    Barrier {
+        team: Team,
+        pc: usize,
+    },
+    /// It has arrived at an [`Mbarrier`], and lets the others catch up: what it does next is not ordered by that.
+    Arrived,
+    /// At an [`Mbarrier`], perhaps still where it was.
+    Waiting {
+        has_moved: bool,
+    },
 }
 
 pub struct Warp {
@@ -90,8 +99,9 @@ impl Warp {
         watch: Watch,
     ) -> Result<Stop, Fault> {
         heed(watch)?;
+        let mut count = 0usize;
         while let Some(instruction) = program.code.get(self.pc) {
-            self.pc += 1;
+            (self.pc, count) = (self.pc + 1, count + 1);
             match *instruction {
                 Instruction::Compute(compute, ref ids) => self.rows.for_banks(|rows| compute(rows, ids)),
                 Instruction::Set { to, from } if self.mask != low_lanes(self.width) => {
@@ -103,6 +113,19 @@ impl Warp {
                 Instruction::Access(ref access) => memories.access(access, self, shared)?,
                 Instruction::Copy(ref copy) => self.start_copy(copy, memories, shared)?,
                 Instruction::Await(spared) => self.await_copies(spared, memories, shared)?,
+                Instruction::CopyTile(ref copy) => {
+                    self.require_whole(self.width, || "a copy of a box".into())?;
+                    self.copy_tile(copy, memories, shared)?;
+                }
+                Instruction::Mbarrier(at, action, parity) => {
+                    self.require_whole(self.width, || "an mbarrier".into())?;
+                    if !self.mbarrier((at, action, parity), memories, shared)? {
+                        self.pc -= 1;
+                        return Ok(Stop::Waiting { has_moved: count > 1 });
+                    } else if action == (Mbarrier::Arrive { bytes: 0 }) {
+                        return Ok(Stop::Arrived);
+                    }
+                }
                 Instruction::LoadMatrices { ref to, from, transposed } => {
                     self.require_whole(self.width, || "a load of matrices".into())?;
                     self.load_matrices(to, from, transposed, memories, shared)?;

@@ -82,6 +82,11 @@ impl DType {
         self.bits().div_ceil(8) as usize
     }
 
+    /// How many elements are [packed](crate::ArrayType::packed) in a byte: 1 unless they are smaller.
+    pub fn per_byte(self) -> usize {
+        if self.is_narrow() { 8 / self.bits() as usize } else { 1 }
+    }
+
     pub fn is_float(self) -> bool {
         self.class() == Class::Float
     }

@@ -60,6 +60,15 @@ impl ArrayType {
         Self { dtype, shape: self.shape.clone() }
     }
 
+    /// What a device holds of it between programs. Elements of 1, 2 or 4 bits share bytes, the first in the lowest bits.
+    pub fn packed(&self) -> Self {
+        match (self.dtype.per_byte(), &self.shape[..]) {
+            (1, _) => self.clone(),
+            (count, [outer @ .., last]) if last.is_multiple_of(count) => Self::new(DType::U8, &[outer, &[last / count]].concat()),
+            (count, _) => Self::new(DType::U8, &[self.elements().div_ceil(count)]),
+        }
+    }
+
     /// The native type of the same bytes. A complex array gains a last dimension for its two parts.
     pub fn stored(&self) -> Self {
         let parts = self.dtype.is_complex().then_some(2);

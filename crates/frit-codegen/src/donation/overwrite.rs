@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 /// no cell of the output is written twice, unless that is in a loop and `loops_repeat`.
 pub fn allow_overwrite(kernel: &mut Kernel, input: Mem, output: Mem, loops_repeat: bool) -> bool {
     let mut checker = Checker { input, output, loops_repeat, path: vec![], lists: 0, unwritten: FxHashMap::default() };
-    let is_copied = kernel.any(|stmt| matches!(stmt, Stmt::Copy(copy) if copy.from.mem == input));
+    let is_copied =
+        kernel.any(|stmt| matches!(stmt, Stmt::Copy(_) | Stmt::CopyTile(_)) && stmt.reads().contains(&input));
     if is_copied || kernel.mems[input].cell != kernel.mems[output].cell {
         return false;
     }

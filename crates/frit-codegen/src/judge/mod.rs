@@ -3,7 +3,7 @@
 mod conflicts;
 
 use cranelift_entity::SecondaryMap;
-use frit_kernel::{Address, Binary, Demand, Expr, Kernel, Reg, Space, Stmt, Target, Team, Ty, Unary, walk};
+use frit_kernel::{Address, Binary, Demand, Expr, Kernel, Mbarrier, Reg, Space, Stmt, Target, Team, Ty, Unary, walk};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::assumed_iterations;
@@ -213,6 +213,7 @@ impl<'a> Judge<'a> {
             }
             Stmt::LoadMatrices { to, .. } => (SHUFFLE_ISSUE * to.len() as f64, costs.shuffle),
             Stmt::Copy(copy) => (COPY_ISSUE * (copy.cells * self.kernel.mems[copy.to.mem].cell.bytes()) as f64, plain),
+            Stmt::Mbarrier(_, Mbarrier::Wait { .. }) => (SHUFFLE_ISSUE, costs.shuffle),
             Stmt::Await(0) => (1.0, costs.load),
             Stmt::Let(reg, expr) => {
                 let width = if matches!(self.kernel.regs[*reg], Ty::I64 | Ty::F64) { 2.0 } else { 1.0 };

@@ -164,6 +164,11 @@ impl<'a> Code<'a> {
             (_, Expr::Const(bits)) => Index::ZERO.plus(Some(eval::signed(ty, bits)).filter(|&value| small(value))?),
             (Some(&x), _) => x,
             (_, Expr::Cast(Cast::Signed, a)) => self.trace(a, depth)?,
+            (_, Expr::Binary(Binary::Min, raised, high)) => {
+                let Expr::Binary(Binary::Max, _, low) = self.b.definition(raised)? else { return None };
+                let [low, high] = [low, high].map(|end| self.b.as_constant(end).filter(|&end| end < 1 << 31));
+                self.unknown(reg, low.and(high)? as usize + 1)
+            }
             (_, Expr::Binary(op @ (Binary::Add | Binary::Sub | Binary::Mul), a, b)) => {
                 let (a, b) = (self.trace(a, depth)?, self.trace(b, depth)?);
                 match op {

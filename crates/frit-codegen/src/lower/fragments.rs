@@ -49,11 +49,7 @@ impl<'p> Lowering<'_, 'p> {
                 slots.zip(this.code.b.mma(mma_type, &before, steps)).for_each(|(slot, sum)| accumulators[slot] = sum);
             };
         if tiling.warpgroup > 1 {
-            let warpgroup = self.code.digit(
-                self.instance.lane,
-                tiling.warpgroup * self.instance.target.warp as usize,
-                tiling.warps[0] / tiling.warpgroup,
-            );
+            let warpgroup = self.instance.warpgroup;
             let steps = |this: &mut Self, row: usize| -> Vec<[Operand; 2]> {
                 let top = this
                     .code

@@ -38,6 +38,8 @@ pub struct Instance<'a, 'p> {
     pub thread: Index,
     pub lane: Index,
     pub number: Index,
+    /// That of its warpgroup, which the assembler is shown to be the same throughout a warp.
+    pub warpgroup: Index,
     /// False in the threads that are left over after the last instance.
     pub exists: Reg,
     /// The instance's tile along each axis.
@@ -81,6 +83,13 @@ impl<'a, 'p> Instance<'a, 'p> {
         };
         let number = code.register(number);
         let number = code.unknown(number, count);
+        let size = target.tensor_cores.and_then(|units| units.warpgroup).map(|warps| warps * target.warp as usize);
+        let warpgroup = size.filter(|&size| block_threads > size).map_or(Index::ZERO, |size| {
+            let own = code.indices.div_mod(thread, size).0;
+            let own = code.register(own);
+            let shared = code.shuffle(own, Index::ZERO, target.warp as usize);
+            code.unknown(shared, block_threads.div_ceil(size))
+        });
         let tiles: Vec<usize> = fusion.axes.iter().zip(&layout.tile).map(|(size, tile)| size / tile).collect();
         let mut instance = Self {
             graph,
@@ -96,6 +105,7 @@ impl<'a, 'p> Instance<'a, 'p> {
             thread,
             lane,
             number,
+            warpgroup,
             exists,
             position: code.indices.unflatten(number, &tiles),
             fragments: vec![],
@@ -168,6 +178,10 @@ impl<'a, 'p> Instance<'a, 'p> {
             code.b.binary(Binary::Or, own, theirs)
         });
         code.shuffle(any, Index::ZERO, warp)
+    }
+
+    pub fn is_phase(&self) -> bool {
+        self.layout.is_phase()
     }
 
     pub fn team(&self) -> Team {

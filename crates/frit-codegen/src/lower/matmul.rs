@@ -72,12 +72,15 @@ impl<'a, 'p> Lowering<'a, 'p> {
             let matmul = self.first_pass(inner, tiling);
             for side in 0..2 {
                 let is_invariant = stage.captured.contains(&self.graph.behind_views(inner.op.operands[side]));
-                if is_invariant
-                    && !(side == 0 && self.is_in_fragments(&matmul))
-                    && self.tiles.has_spare_room(&self.code, tiling.bytes())
-                {
+                // A warpgroup is as fast with a tile, and the registers are better spent on accumulators.
+                let boxes = (is_invariant && side == 0).then(|| self.boxes(&matmul, side, Index::ZERO)).flatten();
+                let bytes =
+                    boxes.as_ref().map_or(tiling.bytes(), |boxes| boxes.form.cells() * tiling.sizes.dtype.bytes());
+                let is_wanted = boxes.is_some() || is_invariant && !(side == 0 && self.is_in_fragments(&matmul));
+                if is_wanted && self.tiles.has_spare_room(&self.code, bytes) {
                     self.finish_reductions();
                     self.stage_tiles(&matmul, &[side], Index::ZERO, true);
+                    self.tiles.kept_lefts.extend((side == 0).then_some(inner.op.results[0]));
                 }
             }
         }
@@ -85,7 +88,8 @@ impl<'a, 'p> Lowering<'a, 'p> {
 
     fn is_in_fragments(&self, matmul: &MatmulPass) -> bool {
         let distribution = self.values.distribution(self.graph.behind_views(matmul.op.operands[0]));
-        matmul.tiling.takes_fragments() && distribution.is_some_and(|distribution| distribution.across == 1)
+        let is_kept = self.tiles.kept_lefts.contains(&matmul.op.results[0]);
+        !is_kept && matmul.tiling.takes_fragments() && distribution.is_some_and(|distribution| distribution.across == 1)
     }
 
     /// Computes a matmul, or else the `sum` that absorbs it.

@@ -14,6 +14,7 @@
 
 mod allocator;
 mod blocked;
+mod boxes;
 mod code;
 mod columns;
 mod control;

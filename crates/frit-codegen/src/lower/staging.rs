@@ -1,22 +1,19 @@
 //! Stages the operands of matmuls in shared memory.
 //!
-//! A tile keeps the order that its operand has in memory, so that 16 bytes move at a time: as an asynchronous copy if
-//! they lie together in a buffer, and otherwise through registers. Its *lines* are swizzled for the tensor cores of 16
+//! A tile keeps the order that its operand has in memory. In a loop it comes from the copy engine if it is [made of
+//! boxes](super::boxes). Otherwise 16 bytes move at a time: as an asynchronous copy if they lie together in a buffer,
+//! and else through registers. Its *lines* are swizzled for the tensor cores of 16
 //! bits, and else padded, so that no access meets a bank twice.
 
-use frit_ir::{OpKind, Value};
-use frit_kernel::{AsyncCopy, MmaType, Reg, Regs, Stmt, element};
-use frit_types::DType;
+use frit_ir::{Op, OpKind, Value};
+use frit_kernel::{AsyncCopy, Reg, Regs, Stmt, element};
 
 use super::Lowering;
 use super::matmul::MatmulPass;
-use super::tiles::{Form, Origin, Staged};
+use super::tiles::{Form, Origin, Staged, UNIT};
 use crate::access;
 use crate::graph::is_view;
 use crate::index::Index;
-
-/// The bytes that move at a time.
-const UNIT: usize = 16;
 
 impl<'p> Lowering<'_, 'p> {
     /// Stages a chunk of some operands, from the term `first` on. They are ready for all threads afterwards.
@@ -30,14 +27,24 @@ impl<'p> Lowering<'_, 'p> {
         self.boundary();
         let (mut staged, mut has_copies): (Vec<Staged>, bool) = (vec![], false);
         for &side in sides {
-            let form = self.form(matmul, side, first);
-            let units = self.units(matmul, side, first, form);
-            let origins: Vec<Origin> = units.iter().flat_map(|unit| unit.origins.iter().cloned()).collect();
+            let boxes = (is_kept || self.code.loop_depth > 0).then(|| self.boxes(matmul, side, first)).flatten();
+            let (form, units, origins) = if let Some(boxes) = &boxes {
+                (boxes.form, vec![], boxes.origins(self.code.b.pred(true)))
+            } else {
+                let form = self.form(matmul, side, first);
+                let units = self.units(matmul, side, first, form);
+                let origins = units.iter().flat_map(|unit| unit.origins.iter().cloned()).collect();
+                (form, units, origins)
+            };
             if let Some(tile) = self.tiles.find(&self.code, form, &origins, is_kept) {
                 staged.push(tile);
                 continue;
             }
-            let tile = Staged { mem: self.tiles.room_for(&mut self.code, form, &staged), form };
+            let tile = Staged { mem: self.tiles.room_for(&mut self.code, form, &staged, boxes.is_some()), form };
+            if let Some(boxes) = &boxes {
+                self.copy_boxes(tile, boxes);
+                has_copies = true;
+            }
             units.iter().for_each(|unit| has_copies |= self.stage_unit(tile, unit));
             self.tiles.note(&mut self.code, tile, origins, is_kept);
             staged.push(tile);
@@ -51,21 +58,10 @@ impl<'p> Lowering<'_, 'p> {
 
     fn form(&mut self, matmul: &MatmulPass<'p>, side: usize, first: Index) -> Form {
         let [start, next_line, next_term] = [(0, 0), (1, 0), (0, 1)].map(|(line, term)| {
-            let (value, at, _) = self.origin(matmul, side, Index::of(line), first.plus(term));
+            let (value, at, _) = self.origin(matmul, side, Index::of(line), first.plus(term), false);
             self.code.indices.flatten(&at, self.graph.shape(value))
         });
-        let (tiling, dtype) = (matmul.tiling, matmul.tiling.sizes.dtype);
-        let transposed = next_line == start.plus(1) && next_term != start.plus(1);
-        let (lines, length) =
-            if transposed { (tiling.chunk, tiling.pass[side]) } else { (tiling.pass[side], tiling.chunk) };
-        if matches!(tiling.mma_type, Some(MmaType::F16 | MmaType::BF16)) {
-            let length = length.next_multiple_of(16);
-            let width = 1 << length.trailing_zeros().min(6);
-            return Form { dtype, transposed, lines, length, width: Some(width), pitch: width };
-        }
-        // Eight lines are read at 16 bytes each, or four at 32.
-        let gap = if transposed || dtype == DType::F64 { 2 * UNIT } else { UNIT } / dtype.bytes();
-        Form { dtype, transposed, lines, length, width: None, pitch: length.next_multiple_of(2 * gap) + gap }
+        Form::of(&matmul.tiling, side, next_line == start.plus(1) && next_term != start.plus(1))
     }
 
     fn units(&mut self, matmul: &MatmulPass<'p>, side: usize, first: Index, form: Form) -> Vec<Unit> {
@@ -80,16 +76,29 @@ impl<'p> Lowering<'_, 'p> {
             let origin = |k: i64| {
                 let (place, term) = if form.transposed { (start.plus(k), line) } else { (line, start.plus(k)) };
                 let term = self.code.indices.add(first, term);
-                self.origin(matmul, side, place, term)
+                self.origin(matmul, side, place, term, false)
             };
             Unit { origins: (0..run as i64).map(origin).collect(), line, start, exists }
         };
         (0..count.div_ceil(threads)).map(unit).collect()
     }
 
-    fn origin(&mut self, matmul: &MatmulPass<'p>, side: usize, line: Index, term: Index) -> Origin {
+    /// With `reloads`, it goes on past a load that has been stored.
+    pub(super) fn origin(
+        &mut self,
+        matmul: &MatmulPass<'p>,
+        side: usize,
+        line: Index,
+        term: Index,
+        reloads: bool,
+    ) -> Origin {
+        let graph = self.graph;
+        let is_transparent = |op: &Op| {
+            is_view(&op.kind)
+                || reloads && matches!(op.kind, OpKind::Load(_)) && graph.reference(op.operands[0]).is_none()
+        };
         let (mut value, (mut at, mut valid)) = (matmul.op.operands[side], self.operand_at(matmul, side, line, term));
-        while let Some(op) = self.definition(value).filter(|op| is_view(&op.kind) || !self.values.is_stored(value)) {
+        while let Some(op) = self.definition(value).filter(|op| is_transparent(op) || !self.values.is_stored(value)) {
             let is_zero = |fill: Value| self.graph.literal(fill).is_some_and(|literal| literal.splat() == Some(0));
             let inside = match &op.kind {
                 OpKind::Constant(_) | OpKind::Iota { .. } => break,

@@ -1,11 +1,15 @@
 //! The tiles in shared memory: how each is laid out, what it holds, and when its memory can be used again.
 
 use frit_ir::Value;
-use frit_kernel::{Address, Binary, Cast, Mem, Memory, Reg, Space, Tile, Ty, element};
+use frit_kernel::{Address, Binary, Cast, Mem, Memory, MmaType, Reg, Space, Tile, Ty, element};
 use frit_types::DType;
 
 use super::code::Code;
 use crate::index::{Coords, Index};
+use crate::tiling::Tiling;
+
+/// The bytes that a thread moves at a time.
+pub const UNIT: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Form {
@@ -38,12 +42,18 @@ struct Contents {
     marker: Reg,
     /// Whether a loop counts on them.
     is_kept: bool,
+    /// Whether they were staged before that loop.
+    is_invariant: bool,
 }
 
 #[derive(Default)]
 pub struct Tiles {
     mems: Vec<Mem>,
     contents: Vec<Contents>,
+    /// How many the copy engine has filled.
+    pub copied: usize,
+    /// The matmuls whose left operand a loop keeps in a tile, although it may be in fragments too.
+    pub kept_lefts: Vec<Value>,
 }
 
 impl Tiles {
@@ -63,7 +73,7 @@ impl Tiles {
 
     /// Notes what a tile has just been filled with.
     pub fn note(&mut self, code: &mut Code, staged: Staged, origins: Vec<Origin>, is_kept: bool) {
-        self.contents.push(Contents { staged, origins, marker: code.b.marker(), is_kept });
+        self.contents.push(Contents { staged, origins, marker: code.b.marker(), is_kept, is_invariant: is_kept });
     }
 
     /// Whether these many more bytes of tiles leave enough for any matmul.
@@ -76,8 +86,8 @@ impl Tiles {
     }
 
     /// New memory while there is plenty, since only a tile that has its own can be copied ahead. Then that of an
-    /// earlier tile.
-    pub fn room_for(&mut self, code: &mut Code, form: Form, busy: &[Staged]) -> Mem {
+    /// earlier tile. The copy engine gets its own while all that is not kept could have two buffers.
+    pub fn room_for(&mut self, code: &mut Code, form: Form, busy: &[Staged], is_boxed: bool) -> Mem {
         let memory =
             Memory { space: Space::Shared { offset: 0 }, cell: element::cell(form.dtype), cells: form.cells() };
         let is_free = |mem: Mem| {
@@ -88,7 +98,11 @@ impl Tiles {
             code.b.memory(mem).cell == memory.cell && code.b.memory(mem).cells >= memory.cells && is_free(mem)
         };
         let earlier = self.mems.iter().copied().filter(suits).min_by_key(|&mem| code.b.memory(mem).cells);
-        if let Some(mem) = earlier.filter(|_| !self.has_spare_room(code, memory.bytes())) {
+        let kept =
+            self.contents.iter().filter(|held| held.is_invariant).map(|held| code.b.memory(held.staged.mem).bytes());
+        let doubled = (2 * (self.bytes(code) + memory.bytes())).saturating_sub(kept.sum());
+        let has_room = self.has_spare_room(code, memory.bytes()) || is_boxed && doubled < code.b.target.shared_bytes;
+        if let Some(mem) = earlier.filter(|_| !has_room) {
             self.contents.retain(|held| held.staged.mem != mem);
             return mem;
         }
@@ -99,6 +113,19 @@ impl Tiles {
 }
 
 impl Form {
+    pub fn of(tiling: &Tiling, side: usize, transposed: bool) -> Self {
+        let (dtype, sides) = (tiling.sizes.dtype, (tiling.pass[side], tiling.chunk));
+        let (lines, length) = if transposed { (sides.1, sides.0) } else { sides };
+        if matches!(tiling.mma_type, Some(MmaType::F16 | MmaType::BF16)) {
+            let length = length.next_multiple_of(16);
+            let width = 1 << length.trailing_zeros().min(6);
+            return Self { dtype, transposed, lines, length, width: Some(width), pitch: width };
+        }
+        // Eight lines are read at 16 bytes each, or four at 32.
+        let gap = if transposed || dtype == DType::F64 { 2 * UNIT } else { UNIT } / dtype.bytes();
+        Self { dtype, transposed, lines, length, width: None, pitch: length.next_multiple_of(2 * gap) + gap }
+    }
+
     pub fn cells(&self) -> usize {
         self.lines * self.length.max(self.pitch)
     }

@@ -33,7 +33,7 @@ pub struct Draft {
     /// The shared arrays in which matmuls stage their operands. They cannot be spilled.
     pub tiles: Vec<Mem>,
     pub alternating: Vec<Alternating>,
-    /// The tiles that software pipelining has given several buffers, and barriers of their own.
+    /// The arrays that have their barriers already: tiles with several buffers, and those that hold mbarriers.
     pub pipelined: Vec<Mem>,
     /// The shared arrays for which there is no room.
     pub spilled: Vec<Mem>,

@@ -8,6 +8,7 @@ mod combine;
 mod divide;
 mod draft;
 mod hoist_loads;
+mod mbarriers;
 mod occupancy;
 mod params;
 mod pipeline;
@@ -18,6 +19,7 @@ mod reuse;
 mod shared;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod unroll;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -67,6 +69,7 @@ const PASSES: &[Pass] = &[
     required(Round::Allocate, "prune", |draft, _| prune::prune(draft)),
     // Before allocation, because it multiplies the size of tiles.
     optional(Round::Allocate, "software-pipeline", pipeline::pipeline),
+    required(Round::Allocate, "place-mbarriers", mbarriers::place_mbarriers),
     optional(Round::Allocate, "reuse-shared", reuse::reuse_shared),
     required(Round::Allocate, "allocate-shared", shared::allocate),
     // Before spilling, after which an array of one block would look like one of the whole grid.
@@ -79,6 +82,7 @@ const PASSES: &[Pass] = &[
     optional(Round::Tune, "overlap-divisions", divide::overlap_divisions),
     // The last two, which only change loops, leave dead code.
     optional(Round::Tune, "prune-loops", |draft, _| prune::prune_loops(draft)),
+    optional(Round::Tune, "take-turns", turns::take_turns),
     optional(Round::Tune, "choose-occupancy", occupancy::choose_occupancy),
     required(Round::Tune, "number-params", params::number_params),
     // After all that adds loops or changes their lengths.

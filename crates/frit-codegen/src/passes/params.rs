@@ -12,5 +12,5 @@ pub fn number_params(Draft { kernel, .. }: &mut Draft, target: &Target) {
             kernel.params += 1;
         }
     }
-    kernel.takes_table = kernel.params > target.max_params;
+    kernel.takes_table = kernel.param_words() > target.max_params;
 }

@@ -4,12 +4,20 @@
 //! the tile gets several *buffers*, which the iterations take in turn. An iteration then waits for its own copies,
 //! passes one barrier, and starts those of a later iteration into the buffer that the iteration before it used. Copies
 //! for an iteration that will not run read nothing.
+//!
+//! Boxes need no barrier of the block, so its warpgroups may drift apart. Each buffer has two [mbarriers](super::mbarriers)
+//! instead: all warps wait for one to say that it is *full*, and the producer for the other to say that it is *empty*.
 
-use frit_kernel::{Address, AsyncCopy, Binary, Expr, Kernel, Mem, Reg, Space, Stmt, Target, Team, Tile, Ty, Var, walk};
+use frit_kernel::{
+    Address, AsyncCopy, Binary, Expr, Kernel, Mbarrier, Mem, Reg, Space, Stmt, Target, Team, Tile, TileCopy, Ty, Var,
+    walk,
+};
 use frit_types::Direction;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Draft;
+use super::barriers::BOUNDARY;
+use super::mbarriers::{self, Barriers};
 use super::prune::prune;
 use crate::edit::define;
 use crate::machine::occupancy;
@@ -34,6 +42,43 @@ fn accesses(stmts: &[Stmt]) -> FxHashMap<Mem, usize> {
     let mut counts = FxHashMap::default();
     walk(stmts, &mut |stmt| stmt.memories().for_each(|mem| *counts.entry(mem).or_default() += 1));
     counts
+}
+
+/// Removes the copies into some tiles, and the waits that nothing else needs.
+fn take_copies(body: &mut Vec<Stmt>, tiles: &[Mem]) -> (Vec<AsyncCopy>, Vec<TileCopy>) {
+    let (mut copies, mut boxes) = (vec![], vec![]);
+    for stmt in std::mem::take(body) {
+        match stmt {
+            Stmt::Copy(copy) if tiles.contains(&copy.to.mem) => copies.push(copy),
+            Stmt::CopyTile(copy) if tiles.contains(&copy.to.mem) => boxes.push(*copy),
+            _ => body.push(stmt),
+        }
+    }
+    if !body.iter().any(|stmt| matches!(stmt, Stmt::Copy(_) | Stmt::CopyTile(_))) {
+        body.retain(|stmt| *stmt != Stmt::Await(0));
+    }
+    (copies, boxes)
+}
+
+/// The position after the first matmuls of warpgroups that can run together.
+pub fn after_first_matmuls(body: &[Stmt]) -> Option<usize> {
+    let is_wgmma = |stmt: &Stmt| matches!(stmt, Stmt::Mma(mma) if mma.is_wgmma());
+    let first = body.iter().position(is_wgmma)?;
+    let is_independent = |stmt: &&Stmt| {
+        let is_pure =
+            matches!(stmt, Stmt::Let(..) | Stmt::Set(..) | Stmt::Mma(_) | Stmt::Check { .. }) || **stmt == BOUNDARY;
+        is_pure && !stmt.uses().iter().any(|reg| body[first].defines().contains(reg))
+    };
+    let run = body[first..].iter().take_while(is_independent).enumerate();
+    run.filter(|(_, stmt)| is_wgmma(stmt)).last().map(|(last, _)| first + last + 1)
+}
+
+/// The boxes of a loop. Their barriers say that each buffer is full, and then that each is empty.
+struct Ring {
+    boxes: Vec<TileCopy>,
+    barriers: Barriers,
+    /// Whether all iterations so far would pass the test. Nothing waits for the copies of any after those.
+    goes_on: Var,
 }
 
 struct Pipeliner<'a> {
@@ -113,11 +158,12 @@ impl Pipeliner<'_> {
     fn visit(&mut self, stmts: &mut Vec<Stmt>, constants: &FxHashMap<Reg, u64>) {
         for mut stmt in std::mem::take(stmts) {
             stmt.children_mut().for_each(|inner| self.visit(inner, constants));
-            let has_copies = stmt.children().flatten().any(|inner| matches!(inner, Stmt::Copy(_)));
-            let forecast = has_copies.then(|| Forecast::of(self.kernel, &stmt, constants)).flatten();
-            let is_changed = forecast.is_some_and(|forecast| self.start_early(&mut stmt, &forecast, stmts));
-            stmts.push(stmt);
-            stmts.extend(is_changed.then_some(Stmt::Await(0)));
+            let is_copy = |stmt: &Stmt| matches!(stmt, Stmt::Copy(_) | Stmt::CopyTile(_));
+            let has_copies = stmt.children().flatten().any(is_copy);
+            match has_copies.then(|| Forecast::of(self.kernel, &stmt, constants)).flatten() {
+                Some(forecast) => self.start_early(stmt, &forecast, stmts),
+                None => stmts.push(stmt),
+            }
         }
     }
 
@@ -127,12 +173,10 @@ impl Pipeliner<'_> {
         walk(body, &mut |stmt| stmt.writes().into_iter().for_each(|mem| *writes.entry(mem).or_default() += 1));
         let mut read = FxHashSet::default();
         for stmt in body {
-            match stmt {
-                Stmt::Copy(AsyncCopy { to: Address { mem, .. }, .. })
-                    if forecast.covers(stmt) && !read.contains(mem) =>
-                {
-                    let left = writes.entry(*mem).and_modify(|left| *left -= 1).or_default();
-                    tiles.extend((*left == 0 && here[mem] == self.accesses[mem]).then_some(*mem));
+            match stmt.writes().filter(|_| matches!(stmt, Stmt::Copy(_) | Stmt::CopyTile(_))) {
+                Some(mem) if forecast.covers(stmt) && !read.contains(&mem) => {
+                    let left = writes.entry(mem).and_modify(|left| *left -= 1).or_default();
+                    tiles.extend((*left == 0 && here[&mem] == self.accesses[&mem]).then_some(mem));
                 }
                 _ => walk(std::slice::from_ref(stmt), &mut |stmt| read.extend(stmt.reads())),
             }
@@ -155,78 +199,118 @@ impl Pipeliner<'_> {
             .unwrap_or(fitting(self.target.shared_bytes))
     }
 
-    fn start_early(&mut self, stmt: &mut Stmt, forecast: &Forecast, before: &mut Vec<Stmt>) -> bool {
+    fn start_early(&mut self, mut stmt: Stmt, forecast: &Forecast, out: &mut Vec<Stmt>) {
         let iterations = stmt.counter().map_or(usize::MAX, |counter| counter.iterations);
-        let Stmt::Loop { body, .. } = stmt else { return false };
+        let Stmt::Loop { body, .. } = &mut stmt else { return out.push(stmt) };
         let tiles = self.tiles(body, forecast);
         let buffers = if tiles.is_empty() { 1 } else { self.buffers(&tiles).min(iterations) };
         if buffers < 2 {
-            return false;
+            return out.push(stmt);
         }
-        let mut copies = vec![];
-        body.retain(|stmt| match stmt {
-            Stmt::Copy(copy) if tiles.contains(&copy.to.mem) => {
-                copies.push(*copy);
-                false
-            }
-            _ => true,
-        });
-        if !body.iter().any(|stmt| matches!(stmt, Stmt::Copy(_))) {
-            body.retain(|stmt| *stmt != Stmt::Await(0));
-        }
+        let (copies, boxes) = take_copies(body, &tiles);
         for &tile in &tiles {
             let memory = &mut self.kernel.mems[tile];
             memory.cells = buffers * memory.bytes().next_multiple_of(Tile::ALIGNMENT) / memory.cell.bytes();
         }
-
-        before.push(Stmt::Barrier(Team::Block));
+        let ring = (!boxes.is_empty()).then(|| self.ring(boxes, buffers, out));
+        out.extend(ring.is_none().then_some(Stmt::Barrier(Team::Block)));
         for iteration in 0..buffers - 1 {
-            before.extend((iteration > 0).then_some(Stmt::Await(buffers as u32)));
-            let buffer = self.constant(Ty::I32, iteration as u64, before);
-            self.copy_ahead(&copies, forecast, iteration as u64, (buffer, buffers), before);
+            out.extend((iteration > 0 && !copies.is_empty()).then_some(Stmt::Await(buffers as u32)));
+            let buffer = self.constant(Ty::I32, iteration as u64, out);
+            self.copy_ahead(
+                &copies,
+                ring.as_ref().map(|ring| (ring, None)),
+                forecast,
+                iteration as u64,
+                (buffer, buffers),
+                out,
+            );
         }
-        let [read, written] = [0, buffers - 1].map(|first| {
-            let (var, first) = (self.kernel.vars.push(Ty::I32), self.constant(Ty::I32, first as u64, before));
-            before.push(Stmt::Set(var, first));
+        // The buffer of an iteration and of the one before it, and the parities of their rounds.
+        let vars = [0, buffers - 1, 0, 1].map(|first| {
+            let (var, first) = (self.kernel.vars.push(Ty::I32), self.constant(Ty::I32, first as u64, out));
+            out.push(Stmt::Set(var, first));
             var
         });
 
-        let mut new = vec![Stmt::Await(buffers as u32 - 2), Stmt::Barrier(Team::Block)];
-        let [now, spare] = [read, written].map(|var| define(self.kernel, Ty::I32, Expr::Get(var), &mut new));
-        let mut ahead = vec![];
-        self.copy_ahead(&copies, forecast, buffers as u64 - 1, (spare, buffers), &mut ahead);
+        let mut new = vec![];
+        if !copies.is_empty() {
+            new.extend([Stmt::Await(buffers as u32 - 2), Stmt::Barrier(Team::Block)]);
+        }
+        let [now, spare, parity, spare_parity] = vars.map(|var| define(self.kernel, Ty::I32, Expr::Get(var), &mut new));
+        new.extend(ring.iter().map(|ring| Stmt::Mbarrier(ring.barriers.at(now, 0), Mbarrier::Wait { parity })));
+        let (mut ahead, refill) = (vec![], ring.as_ref().map(|ring| (ring, Some(spare_parity))));
+        self.copy_ahead(&copies, refill, forecast, buffers as u64 - 1, (spare, buffers), &mut ahead);
         self.redirect(body, &tiles, (now, buffers));
         // A warpgroup's matmul runs while the copies are started.
-        let is_wgmma = |stmt: &Stmt| matches!(stmt, Stmt::Mma(mma) if mma.is_wgmma());
-        let is_pure = |stmt: &&Stmt| matches!(stmt, Stmt::Let(..) | Stmt::Mma(_));
-        let place = body.iter().position(is_wgmma).map_or(0, |first| {
-            let Stmt::Mma(matmul) = &body[first] else { return first };
-            let run = body[first..]
-                .iter()
-                .take_while(|stmt| is_pure(stmt) && !stmt.uses().iter().any(|reg| matmul.to.contains(reg)));
-            first + 1 + run.enumerate().filter(|(_, stmt)| is_wgmma(stmt)).last().map_or(0, |(last, _)| last)
-        });
+        let place = after_first_matmuls(body).unwrap_or(0);
         body.splice(place..place, ahead);
         body.splice(..0, new);
+        body.extend(
+            ring.iter().map(|ring| Stmt::Mbarrier(ring.barriers.at(now, buffers), Mbarrier::Arrive { bytes: 0 })),
+        );
 
         let [zero, one, last] = [0, 1, buffers as u64 - 1].map(|bits| self.constant(Ty::I32, bits, body));
         let wraps = define(self.kernel, Ty::Pred, Expr::Compare(Direction::Eq, now, last), body);
-        let next = define(self.kernel, Ty::I32, Expr::Binary(Binary::Add, now, one), body);
-        let next = define(self.kernel, Ty::I32, Expr::Select(wraps, zero, next), body);
-        body.extend([Stmt::Set(read, next), Stmt::Set(written, now)]);
-        self.done.extend(tiles);
-        true
+        let mut int = |expr| define(self.kernel, Ty::I32, expr, body);
+        let [next, flipped] =
+            [Expr::Binary(Binary::Add, now, one), Expr::Binary(Binary::Xor, parity, one)].map(&mut int);
+        let [next, next_parity] = [Expr::Select(wraps, zero, next), Expr::Select(wraps, flipped, parity)].map(int);
+        body.extend(vars.into_iter().zip([next, now, next_parity, parity]).map(|(var, reg)| Stmt::Set(var, reg)));
+        out.push(stmt);
+        out.extend((!copies.is_empty()).then_some(Stmt::Await(0)));
+        ring.iter().for_each(|ring| ring.barriers.close(out));
+        self.done.extend(tiles.into_iter().chain(ring.map(|ring| ring.barriers.mem)));
     }
 
-    /// Starts the copies of the iteration that is `distance` after the present one.
+    fn ring(&mut self, boxes: Vec<TileCopy>, buffers: usize, out: &mut Vec<Stmt>) -> Ring {
+        let arrivals =
+            [1, self.kernel.block_threads / self.target.warp].map(|arrivals| vec![arrivals; buffers]).concat();
+        let (goes_on, always) = (self.kernel.vars.push(Ty::Pred), self.constant(Ty::Pred, 1, out));
+        out.push(Stmt::Set(goes_on, always));
+        Ring { boxes, barriers: Barriers::open(self.kernel, self.target, &arrivals, out), goes_on }
+    }
+
+    /// Starts the copies of the iteration that is `distance` after the present one. Boxes come with the parity of the
+    /// round that last used the buffer, if one may have.
     fn copy_ahead(
         &mut self,
         copies: &[AsyncCopy],
+        ring: Option<(&Ring, Option<Reg>)>,
         forecast: &Forecast,
         distance: u64,
         buffer: (Reg, usize),
         out: &mut Vec<Stmt>,
     ) {
+        let (counters, runs) = self.counters(forecast, distance, out);
+        let mut made = FxHashMap::default();
+        for copy in copies {
+            let [to, from, when, reads] = [copy.to.index, copy.from.index, copy.when, copy.reads]
+                .map(|reg| self.repeat(reg, forecast, &counters, &mut made, out));
+            let reads = define(self.kernel, Ty::Pred, Expr::Binary(Binary::And, reads, runs), out);
+            let to = self.in_buffer(Address { index: to, ..copy.to }, buffer, out);
+            out.push(Stmt::Copy(AsyncCopy { to, from: Address { index: from, ..copy.from }, when, reads, ..*copy }));
+        }
+        let Some((Ring { boxes, barriers, goes_on }, last_round)) = ring else { return };
+        let so_far = define(self.kernel, Ty::Pred, Expr::Get(*goes_on), out);
+        let runs = define(self.kernel, Ty::Pred, Expr::Binary(Binary::And, so_far, runs), out);
+        out.push(Stmt::Set(*goes_on, runs));
+        let mut then = vec![];
+        let moved = |copy: &TileCopy| {
+            let mut again = |reg: &Reg| self.repeat(*reg, forecast, &counters, &mut made, &mut then);
+            let (start, index) = (copy.start.iter().map(&mut again).collect(), again(&copy.to.index));
+            TileCopy { to: self.in_buffer(Address { index, ..copy.to }, buffer, &mut then), start, ..copy.clone() }
+        };
+        let boxes = boxes.iter().map(moved).collect();
+        then.extend(
+            last_round.map(|parity| Stmt::Mbarrier(barriers.at(buffer.0, buffer.1), Mbarrier::Wait { parity })),
+        );
+        then.extend(mbarriers::start(boxes, barriers.at(buffer.0, 0)));
+        barriers.by_producer_if(self.kernel, runs, then, out);
+    }
+
+    /// The counters of the iteration that is `distance` after the present one, and whether it would pass the test.
+    fn counters(&mut self, forecast: &Forecast, distance: u64, out: &mut Vec<Stmt>) -> (FxHashMap<Var, Reg>, Reg) {
         let mut counters = FxHashMap::default();
         let mut steps: Vec<_> = forecast.steps.iter().map(|(&var, &step)| (var, step)).collect();
         steps.sort_unstable();
@@ -247,14 +331,7 @@ impl Pipeliner<'_> {
                 );
             }
         }
-        let mut made = FxHashMap::default();
-        for copy in copies {
-            let [to, from, when, reads] = [copy.to.index, copy.from.index, copy.when, copy.reads]
-                .map(|reg| self.repeat(reg, forecast, &counters, &mut made, out));
-            let reads = define(self.kernel, Ty::Pred, Expr::Binary(Binary::And, reads, runs), out);
-            let to = self.in_buffer(Address { index: to, ..copy.to }, buffer, out);
-            out.push(Stmt::Copy(AsyncCopy { to, from: Address { index: from, ..copy.from }, when, reads, ..*copy }));
-        }
+        (counters, runs)
     }
 
     /// Computes a register again, for other values of the counters.

@@ -15,7 +15,7 @@ use crate::edit::{define, redirect};
 use crate::machine::occupancy;
 
 pub fn reuse_shared(draft: &mut Draft, target: &Target) {
-    let Draft { kernel, group, tiles, alternating, lasting, .. } = draft;
+    let Draft { kernel, group, tiles, alternating, lasting, pipelined, .. } = draft;
     let shared = || kernel.mems.iter().filter(|(_, memory)| matches!(memory.space, Space::Shared { .. }));
     let bytes = shared().map(|(_, memory)| memory.bytes()).sum();
     let wanted = kernel.blocks.div_ceil(target.processors).min(target.processor_threads / kernel.block_threads);
@@ -24,7 +24,9 @@ pub fn reuse_shared(draft: &mut Draft, target: &Target) {
     }
     let mut lives = Lives::default();
     lives.list(&kernel.body);
-    lives.excluded.extend(tiles.iter().chain(&*lasting).copied().chain(alternating.iter().map(|array| array.mem)));
+    lives.excluded.extend(
+        tiles.iter().chain(&*lasting).chain(&*pipelined).copied().chain(alternating.iter().map(|array| array.mem)),
+    );
     let mut arrays: Vec<_> = shared().filter_map(|(mem, &memory)| Some((mem, memory, lives.of(mem)?))).collect();
     arrays.sort_by_key(|(_, memory, _)| Reverse(memory.bytes()));
 

@@ -9,12 +9,12 @@ use rustc_hash::FxHashMap;
 use super::Draft;
 use crate::edit::{define, redirect, widened};
 
-/// Gives each shared array its offset, and notes those that do not fit, the largest ones. Tiles come first, because
+/// Gives each shared array its offset, and notes those that do not fit, the largest ones. Tiles and mbarriers come first, because
 /// they can be nowhere else.
-pub fn allocate(Draft { kernel, tiles, spilled, .. }: &mut Draft, target: &Target) {
+pub fn allocate(Draft { kernel, tiles, pipelined, spilled, .. }: &mut Draft, target: &Target) {
     let mut shared: Vec<_> =
         kernel.mems.iter_mut().filter(|(_, memory)| matches!(memory.space, Space::Shared { .. })).collect();
-    shared.sort_by_key(|(mem, memory)| (!tiles.contains(mem), memory.bytes()));
+    shared.sort_by_key(|(mem, memory)| (!tiles.contains(mem), !pipelined.contains(mem), memory.bytes()));
     let mut offset = 0;
     for (mem, memory) in shared {
         memory.space = Space::Shared { offset };

@@ -16,6 +16,8 @@ const MIN_MULTIPLICATIONS: f64 = (1 << 18) as f64;
 /// addresses: with 160 accumulators in 255 registers, the gradient of attention with 128 features spills at most a few
 /// words.
 const ACCUMULATOR_SHARE: f64 = 2.0 / 3.0;
+/// A warpgroup's operands stay in shared memory, and the copy engine needs no addresses: 192 accumulators fit.
+const WARPGROUP_SHARE: f64 = 0.76;
 
 /// With more warps, a thread has too few registers for a tile that would keep them busy.
 const MAX_WARPS: usize = 8;
@@ -23,7 +25,7 @@ const MAX_WARPS: usize = 8;
 impl Search<'_> {
     /// The nearest group in which a program's repeatable matmuls are done in tiles. They feed further matmuls, and can
     /// do so in registers only if each warp has whole rows, so there are no more warps than that needs if the
-    /// accumulators fit.
+    /// accumulators fit. Nor are there fewer, where that many make warpgroups.
     pub(super) fn group_for_repeatable(&self, tally: &Tally, group: usize) -> usize {
         let repeatable = tally.matmuls().find(|matmul| matmul.whole.repeatable);
         let Some((TalliedMatmul { whole, .. }, fragment)) = repeatable.zip(self.target.fragment) else {
@@ -34,12 +36,14 @@ impl Search<'_> {
         let accumulators: f64 = matmuls
             .filter_map(|entry| entry.matmul.map(|own| entry.copies * (own.whole.rows * own.whole.columns) as f64))
             .sum();
-        let fits =
-            accumulators <= ACCUMULATOR_SHARE * f64::from(self.target.thread_registers) * (by_rows * warp) as f64;
+        let by_warpgroups = self.target.has_warpgroups() && whole.dtype.bits() == 16;
+        let share = if by_warpgroups { WARPGROUP_SHARE } else { ACCUMULATOR_SHARE };
+        let fits = accumulators <= share * f64::from(self.target.thread_registers) * (by_rows * warp) as f64;
         let has_fragments =
             self.target.tensor_cores.is_some() && whole.mma_type.is_some_and(|mma_type| mma_type != MmaType::F64);
         let most = if fits && has_fragments { by_rows } else { usize::MAX };
-        (group / warp).min(most).clamp(*WARPS.start(), *WARPS.end()) * warp
+        let least = if fits && by_warpgroups { by_rows } else { 0 };
+        (group / warp).clamp(least, most).clamp(*WARPS.start(), *WARPS.end()) * warp
     }
 
     pub(super) fn best_for_matmul(&self, tally: &Tally, axes: &[usize], group: usize) -> Option<(Layout, Estimate)> {

@@ -138,7 +138,13 @@ impl<'a> Analysis<'a> {
                 }
                 &Stmt::Exchange { to, .. } => self.regs[to].pattern = None,
                 Stmt::Store(..) | Stmt::Atomic(..) | Stmt::Barrier(_) | Stmt::Poll | Stmt::Check { .. } => {}
-                Stmt::Copy(_) | Stmt::Await(_) | Stmt::LoadMatrices { .. } | Stmt::Mma(_) | Stmt::EndUnless(_) => {}
+                Stmt::Copy(_)
+                | Stmt::CopyTile(_)
+                | Stmt::Mbarrier(..)
+                | Stmt::Await(_)
+                | Stmt::LoadMatrices { .. }
+                | Stmt::Mma(_)
+                | Stmt::EndUnless(_) => {}
                 Stmt::If { condition, then, otherwise } => {
                     for (arm, wanted) in [(then, true), (otherwise, false)] {
                         match self.narrow(possible, *condition, wanted) {

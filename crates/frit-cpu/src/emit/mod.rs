@@ -198,7 +198,7 @@ impl<'a> Emitter<'a> {
                 &Stmt::Shuffle { to, value, lane, width } => self.shuffle(to, value, lane, width as usize),
                 &Stmt::Exchange { to, how, address, value } => self.exchange(to, how, address, value),
                 Stmt::Barrier(_) | Stmt::Await(_) | Stmt::Check { .. } => {}
-                Stmt::Copy(_) | Stmt::LoadMatrices { .. } | Stmt::Mma(_) => {
+                Stmt::Copy(_) | Stmt::CopyTile(_) | Stmt::Mbarrier(..) | Stmt::LoadMatrices { .. } | Stmt::Mma(_) => {
                     unreachable!("a CPU has no tensor cores")
                 }
                 Stmt::EndUnless(_) => unreachable!("a vector's lanes cannot end"),

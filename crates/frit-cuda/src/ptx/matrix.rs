@@ -5,9 +5,15 @@
 //!
 //! If a kernel has `wgmma` in several basic blocks, `ptxas` up to 13.0 may take the registers of a fragment for dead
 //! after the `wgmma` that reads them, although a later iteration reads them again. So there each `wgmma` gets copies of
-//! its own, which do die with it.
+//! its own, which do die with it, unless its fragments do anyway.
 
-use frit_kernel::{self as kernel, Address, AsyncCopy, Binary, Expr, Mma, MmaType, Reg, Stmt, Team, Tile, Ty, Unary};
+use std::collections::{BTreeMap, BTreeSet};
+
+use cranelift_entity::{EntitySet, SecondaryMap};
+use frit_kernel::{
+    self as kernel, Address, AsyncCopy, Binary, Expr, Kernel, Mbarrier, Mma, MmaType, Reg, Stmt, Team, Tile, Ty, Unary,
+    walk,
+};
 
 use super::memory::vector;
 use super::{Class, HOPPER, Operand, Printer, emit};
@@ -34,7 +40,7 @@ impl Printer<'_> {
 
     pub(super) fn mma(&mut self, mma: &Mma) {
         let Mma { mma_type, to, accumulators, steps } = mma;
-        let totals: Vec<_> = to.iter().map(|&reg| self.define(reg)).collect();
+        let totals: Vec<_> = to.iter().map(|&reg| self.regs[reg].unwrap_or_else(|| self.define(reg))).collect();
         let is_zero = |&sum: &Reg| matches!(self.operand(sum), Operand::Immediate(_, bits) if bits == 0);
         let from_zero = mma.is_wgmma() && accumulators.iter().all(is_zero);
         if !from_zero {
@@ -48,7 +54,8 @@ impl Printer<'_> {
         if !mma.is_wgmma() {
             return operands.iter().for_each(|[left, right]| self.multiply_in_warp(*mma_type, &totals, left, right));
         }
-        if self.copies_fragments && matches!(steps[0][0], kernel::Operand::Fragment(_)) {
+        let may_last = |[left, _]: &[kernel::Operand; 2]| matches!(left, kernel::Operand::Fragment(regs) if regs.iter().any(|reg| !self.fleeting.contains(reg)));
+        if self.copies_fragments && steps.iter().any(may_last) {
             self.pin_copies(operands.iter_mut().flat_map(|[left, _]| left));
         }
         emit!(self, "wgmma.fence.sync.aligned");
@@ -65,6 +72,33 @@ impl Printer<'_> {
         self.unfinished.extend(to);
     }
 
+    /// Has each warpgroup's matmul in a loop's body work in the variables that its results go to. The assembler would
+    /// move them there and back in each iteration.
+    pub(super) fn accumulate_in_place(&mut self, body: &[Stmt]) {
+        let (mut homes, mut touched) = (BTreeMap::new(), SecondaryMap::<kernel::Var, u32>::new());
+        for stmt in body.iter().rev() {
+            walk(std::slice::from_ref(stmt), &mut |inner| {
+                if let Stmt::Set(var, _) | Stmt::Let(_, Expr::Get(var)) = *inner {
+                    touched[var] += 1;
+                }
+            });
+            match stmt {
+                Stmt::Set(var, value) => _ = homes.insert(value, *var),
+                Stmt::Mma(mma) if mma.is_wgmma() => {
+                    for (&reg, &var) in mma
+                        .to
+                        .iter()
+                        .filter_map(|reg| Some((reg, homes.get(reg)?)))
+                        .filter(|(_, var)| touched[**var] == 1)
+                    {
+                        self.regs[reg] = Some(self.var(var));
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
     /// Replaces registers by copies that the assembler leaves where they are. It would see through a `mov`, and could
     /// hoist out of a loop what did not depend on the active lanes.
     fn pin_copies<'o>(&mut self, registers: impl Iterator<Item = &'o mut Operand>) {
@@ -79,14 +113,30 @@ impl Printer<'_> {
 
     /// Waits for the warpgroup's matmuls, if a statement must not overtake them.
     pub(super) fn finish_matmuls_before(&mut self, stmt: Option<&Stmt>) {
-        let may_overtake = |stmt: &Stmt| {
-            matches!(stmt, Stmt::Let(..) | Stmt::Load(..) | Stmt::Copy(_) | Stmt::Mma(_) | Stmt::Check { .. })
-                && !stmt.uses().iter().any(|reg| self.unfinished.contains(reg))
-        };
-        if !self.unfinished.is_empty() && !stmt.is_some_and(may_overtake) {
+        if !self.unfinished.is_empty() && !stmt.is_some_and(|stmt| self.may_overtake(stmt)) {
             emit!(self, "wgmma.wait_group.sync.aligned 0");
             self.unfinished.clear();
         }
+    }
+
+    fn may_overtake(&self, stmt: &Stmt) -> bool {
+        let is_independent = match stmt {
+            Stmt::Let(..)
+            | Stmt::Set(..)
+            | Stmt::Load(..)
+            | Stmt::Copy(_)
+            | Stmt::CopyTile(_)
+            | Stmt::Mma(_)
+            | Stmt::Check { .. } => true,
+            // An arrival says that the thread has finished with some memory, unless it announces a copy.
+            Stmt::Mbarrier(_, action) => *action != Mbarrier::Arrive { bytes: 0 },
+            Stmt::If { then, otherwise, .. } => {
+                let mut inner = then.iter().chain(otherwise);
+                then.iter().any(|stmt| matches!(stmt, Stmt::CopyTile(_))) && inner.all(|stmt| self.may_overtake(stmt))
+            }
+            _ => false,
+        };
+        is_independent && !stmt.uses().iter().any(|reg| self.unfinished.contains(reg))
     }
 
     fn multiply_in_warp(&mut self, mma_type: MmaType, totals: &[Operand], left: &[Operand], right: &[Operand]) {
@@ -124,12 +174,42 @@ pub(super) fn blocks_with_wgmma(stmts: &[Stmt]) -> usize {
     use Binary::{Div, Rem, UDiv, URem};
     let branches = |stmt: &Stmt| match stmt {
         Stmt::Let(_, expr) => matches!(expr, Expr::Binary(Div | Rem | UDiv | URem, ..) | Expr::Unary(Unary::Sqrt, _)),
+        Stmt::Mbarrier(_, Mbarrier::Wait { .. }) => true,
         Stmt::If { .. } | Stmt::Loop { .. } | Stmt::Poll | Stmt::EndUnless(_) | Stmt::Barrier(Team::Grid) => true,
         _ => false,
     };
     let is_wgmma = |stmt: &Stmt| matches!(stmt, Stmt::Mma(mma) if mma.is_wgmma());
     let nested: usize = stmts.iter().flat_map(Stmt::children).map(|inner| blocks_with_wgmma(inner)).sum();
     nested + stmts.split(branches).filter(|block| block.iter().any(is_wgmma)).count()
+}
+
+/// The registers that follow from a matmul of the same iteration, and that only one statement reads.
+pub(super) fn fleeting_fragments(kernel: &Kernel) -> BTreeSet<Reg> {
+    fn visit(stmts: &[Stmt], regs: &mut EntitySet<Reg>, vars: &mut EntitySet<kernel::Var>, fleeting: &mut Vec<Reg>) {
+        for stmt in stmts {
+            let mut follows = stmt.uses().iter().any(|&reg| regs.contains(reg));
+            match *stmt {
+                Stmt::Loop { .. } => stmt
+                    .children()
+                    .for_each(|inner| visit(inner, &mut EntitySet::new(), &mut EntitySet::new(), fleeting)),
+                Stmt::If { .. } => stmt.children().for_each(|inner| visit(inner, regs, vars, fleeting)),
+                Stmt::Set(var, _) if follows => _ = vars.insert(var),
+                Stmt::Let(_, Expr::Get(var)) => follows = vars.contains(var),
+                Stmt::Mma(_) => {
+                    fleeting.extend(stmt.uses().into_iter().filter(|&reg| regs.contains(reg)));
+                    follows = true;
+                }
+                _ => {}
+            }
+            stmt.defines().iter().filter(|_| follows).for_each(|&reg| _ = regs.insert(reg));
+        }
+    }
+    let (mut fleeting, mut uses) = (vec![], SecondaryMap::<Reg, u32>::new());
+    if kernel.has_warpgroups() {
+        visit(&kernel.body, &mut EntitySet::new(), &mut EntitySet::new(), &mut fleeting);
+        walk(&kernel.body, &mut |stmt| stmt.uses().iter().for_each(|&reg| uses[reg] += 1));
+    }
+    fleeting.into_iter().filter(|&reg| uses[reg] == 1).collect()
 }
 
 fn braced(words: &[Operand]) -> String {

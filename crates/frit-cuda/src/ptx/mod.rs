@@ -9,12 +9,13 @@ mod matrix;
 mod memory;
 pub(crate) mod sizes;
 mod teams;
+mod tma;
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display, Write};
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use frit_kernel::{Expr, Kernel, Mem, Reg, Stmt, Target, Tile, Ty, Var, eval};
+use frit_kernel::{Expr, Kernel, Mem, Reg, Stmt, Target, TensorMap, Tile, Ty, Var, eval};
 use frit_types::{Error, Frame, Result};
 
 use self::control::takes_control_block;
@@ -146,9 +147,11 @@ impl Dialect {
             bases: SecondaryMap::new(),
             varying: teams::varying(kernel),
             converged: true,
-            has_warpgroups: kernel.has_warpgroups(),
+            has_warpgroups: kernel.has_warpgroups() || !kernel.tensor_maps().is_empty(),
             copies_fragments: matrix::blocks_with_wgmma(&kernel.body) > 1,
             unfinished: Vec::new(),
+            fleeting: matrix::fleeting_fragments(kernel),
+            maps: kernel.tensor_maps(),
         };
         printer.bind_memories();
         printer.prepare_teams();
@@ -160,7 +163,9 @@ impl Dialect {
             (0..if kernel.takes_table { 1 } else { kernel.params }).map(|param| format!("arg{param}")).chain(control);
         let params = params.chain((0..printer.sizes.len()).map(|size| format!("size{size}")));
         let threads = if sizes.is_some() { kernel.block_threads.max(USUAL_BLOCK) } else { kernel.block_threads };
-        let params: Vec<_> = params.map(|param| format!("\n\t.param .u64 {param}")).collect();
+        let maps =
+            (0..printer.maps.len()).map(|map| format!("\n\t.param .align 64 .b8 map{map}[{}]", TensorMap::BYTES));
+        let params: Vec<_> = params.map(|param| format!("\n\t.param .u64 {param}")).chain(maps).collect();
         // These bounds cap the registers, so that a block always fits and a cooperative grid is always resident.
         let mut text = format!(".visible .entry {name}({})\n.maxntid {}\n", params.join(","), threads);
         if cooperative {
@@ -259,6 +264,9 @@ struct Printer<'a> {
     copies_fragments: bool,
     /// The results of warpgroups' matmuls that may still be running.
     unfinished: Vec<Reg>,
+    /// The fragments that need no copies.
+    fleeting: BTreeSet<Reg>,
+    maps: Vec<&'a TensorMap>,
 }
 
 macro_rules! emit {
@@ -344,6 +352,8 @@ impl Printer<'_> {
                 Stmt::Exchange { to, how, address, value } => self.exchange(to, how, address, value),
                 Stmt::Copy(transfer) => self.start_copy(transfer),
                 Stmt::Await(batches) => self.await_copies(batches),
+                Stmt::CopyTile(ref copy) => self.copy_tile(copy),
+                Stmt::Mbarrier(address, action) => self.mbarrier(address, action),
                 Stmt::LoadMatrices { ref to, address, transposed } => self.load_matrices(to, address, transposed),
                 Stmt::Mma(ref mma) => self.mma(mma),
                 Stmt::Check { .. } => {}
@@ -354,7 +364,9 @@ impl Printer<'_> {
                     emit!(self, "@!{holds} exit");
                 }
                 Stmt::If { condition, ref then, ref otherwise } => {
+                    let unfinished = std::mem::take(&mut self.unfinished);
                     self.governed_by(condition, |this| this.branch(condition, then, otherwise));
+                    self.unfinished = unfinished;
                 }
                 Stmt::Loop { ref head, condition, ref body, .. } => {
                     self.governed_by(condition, |this| this.repeat(head, condition, body));
@@ -407,6 +419,9 @@ impl Printer<'_> {
         self.stmts(head);
         let condition = self.operand(condition);
         emit!(self, "@!{condition} bra {end}");
+        if self.has_warpgroups {
+            self.accumulate_in_place(body);
+        }
         self.stmts(body);
         emit!(self, "bra {start}");
         self.place(&end);

@@ -38,5 +38,5 @@ pub fn find(kernel: &Kernel) -> Option<Vec<Size>> {
             _ => {}
         }
     });
-    (statements + kernel.params <= MAX_STATEMENTS && !kernel.is_cooperative()).then_some(sizes)
+    (statements + kernel.param_words() <= MAX_STATEMENTS && !kernel.is_cooperative()).then_some(sizes)
 }

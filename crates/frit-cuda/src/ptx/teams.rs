@@ -19,7 +19,7 @@ use super::{Class, Operand, Printer, emit};
 const WARP: u32 = 32;
 
 /// A waiting block looks for an interrupt once in this many spins, a power of two.
-const SPINS_PER_POLL: u32 = 256;
+pub(super) const SPINS_PER_POLL: u32 = 256;
 
 /// A block that has waited this many spins traps: after seconds in tests, and most of an hour otherwise.
 const PATIENCE: u32 = if cfg!(debug_assertions) { 1 << 24 } else { 0u32.wrapping_sub(SPINS_PER_POLL) };
@@ -99,7 +99,7 @@ impl Printer<'_> {
     }
 
     /// Ends the thread if the relay has an interrupt, and otherwise gives its tick.
-    fn heed_relay(&mut self) -> Operand {
+    pub(super) fn heed_relay(&mut self) -> Operand {
         let (relay, test) = (self.fresh(Class::B32), self.fresh(Class::Pred));
         emit!(self, "ld.relaxed.gpu.global.u32 {relay}, [%control+{RELAY}]");
         emit!(self, "setp.eq.u32 {test}, {relay}, {INTERRUPTED}");

@@ -198,6 +198,8 @@ impl Prober<'_> {
                 let reading = active & self.sample(copy.reads).probes_where(true);
                 self.access(copy.from, copy.cells, readable(copy.from), reading)
             }
+            Stmt::CopyTile(ref copy) => self.access(copy.to, copy.from.box_bytes() / 2, writable(copy.to), active),
+            Stmt::Mbarrier(address, _) => self.access(address, 1, writable(address), active),
             _ => Ok(()),
         }
     }

@@ -16,7 +16,7 @@ use frit_types::{Error, Result};
 
 use crate::{
     Address, AsyncCopy, Atomic, Binary, Cast, Cell, Counter, Exchange, Expr, Kernel, Memory, Mma, Operand, Reg, Space,
-    Stmt, Target, Team, Tile, Ty, Unary, Var,
+    Stmt, Target, Team, TensorMap, Tile, TileCopy, Ty, Unary, Var,
 };
 
 /// A failure is the broken rule, in words.
@@ -55,10 +55,14 @@ fn limits(kernel: &Kernel, target: &Target) -> Check {
     require!(threads > 0 && threads.is_multiple_of(target.warp), "{threads} threads are not whole warps");
     let most = target.max_block_threads;
     require!(threads <= most, "a block has {threads} threads, and the limit is {most}");
-    let (params, most) = (kernel.params, target.max_params);
+    let (params, most) = (kernel.param_words(), target.max_params);
     require!(params <= most || kernel.takes_table, "it has {params} arguments and no table, and the limit is {most}");
     let (shared, most) = (kernel.shared_bytes(), target.shared_bytes);
     require!(shared <= most, "it has {shared} bytes of shared memory, and the limit is {most}");
+    require!(
+        !kernel.any(|stmt| matches!(stmt, Stmt::CopyTile(copy) if copy.barrier.is_none())),
+        "a box has no barrier"
+    );
     if kernel.is_cooperative() {
         require!(target.grid_barriers, "the target has no grid barriers");
         let each = ((target.processor_threads / threads) as usize).min(most.checked_div(shared).unwrap_or(usize::MAX));
@@ -159,6 +163,11 @@ impl Verifier<'_> {
                 );
                 self.expect(&[when, reads], Ty::Pred)
             }
+            Stmt::CopyTile(ref copy) => self.tile_copy(copy),
+            Stmt::Mbarrier(address, _) => {
+                self.mbarrier(address)?;
+                self.expect(&stmt.uses()[1..], Ty::I32)
+            }
             Stmt::LoadMatrices { ref to, address, transposed } => {
                 let cell = self.for_matrices(address)?.cell;
                 require!(cell == Cell::U16 || cell == Cell::F32 && !transposed, "there are no such matrices of {cell}");
@@ -243,6 +252,27 @@ impl Verifier<'_> {
         let memory = self.memory(address)?;
         require!(matches!(memory.space, Space::Shared { .. }), "{} is not shared", address.mem);
         Ok(memory)
+    }
+
+    fn mbarrier(&self, address: Address) -> Check {
+        require!(self.target.has_warpgroups(), "the target has no copy engine");
+        require!(self.for_matrices(address)?.cell == Cell::I64, "{} cannot hold barriers", address.mem);
+        Ok(())
+    }
+
+    fn tile_copy(&self, TileCopy { to, from, start, barrier }: &TileCopy) -> Check {
+        let &TensorMap { mem, ref shape, along, lines, width } = from;
+        let (tile, array) = (self.for_matrices(*to)?, self.memory(Address { mem, ..*to })?);
+        require!(matches!(array.space, Space::Global { writable: false, .. }), "{mem} is not read-only and global");
+        require!([tile.cell, array.cell] == [Cell::U16; 2], "its cells do not have 16 bits");
+        let is_array = shape.len() <= TensorMap::MAX_RANK
+            && shape.iter().product::<usize>() == array.cells
+            && shape.last().is_some_and(|size| size.is_multiple_of(8));
+        require!(is_array && start.len() == shape.len(), "{mem} has no such shape");
+        let is_box = along + 1 < shape.len() && lines <= TensorMap::MAX_LINES && lines.is_multiple_of(8);
+        require!(is_box && [16, 32, 64].contains(&width), "there is no such box");
+        self.expect(start, Ty::I32)?;
+        barrier.iter().try_for_each(|&barrier| self.mbarrier(barrier))
     }
 
     fn mma(&self, mma: &Mma) -> Check {

@@ -7,16 +7,19 @@
 //!
 //! [`family`] finds the scores and writes them as [`terms`]. [`plan`] gathers the sinks into few passes, and
 //! [`rounding`] gives the scores the same bits in each. [`band`] finds the tiles that a mask may let a pass skip, and
-//! [`bounds`] the check that the data must pass for that. [`stream`] writes each pass as a `Grid` of one [`program`].
+//! [`bounds`] the check that the data must pass for that. [`stream`] writes each pass as a `Grid` of one [`program`]
+//! for each [`tile`], which then takes over its [`epilogue`].
 
 mod band;
 mod bounds;
+mod epilogue;
 mod family;
 mod plan;
 mod program;
 mod rounding;
 mod stream;
 mod terms;
+mod tile;
 
 use std::cell::RefCell;
 
@@ -44,18 +47,20 @@ pub(crate) fn flash_attention(program: Program, context: &Context) -> Program {
         .flat_map(|(plan, own)| own.family.sinks.iter().enumerate().map(move |(k, sink)| (sink.result, (plan, k))))
         .collect();
     let totals = RefCell::new(vec![FxHashMap::default(); plans.len()]);
-    rewrite(Program { body, ..program.clone() }, &|rewriter, op| {
+    let streamed = rewrite(Program { body, ..program.clone() }, &|rewriter, op| {
         let &(plan, sink) = sinks.get(op.results.first()?)?;
         let totals = &mut totals.borrow_mut()[plan];
-        Some(smallvec![Writer { rewriter, plan: &plans[plan], totals, is_simd: context.is_simd }.result(sink)])
-    })
+        Some(smallvec![Writer { rewriter, plan: &plans[plan], totals, context }.result(sink)])
+    });
+    epilogue::absorb_epilogues(streamed)
 }
 
 /// A region without its scores, in an order where each sink follows all that its pass needs. The sinks still name the
 /// scores, so it is fit only to be rewritten.
 fn reorder(survey: &Survey, region: &Region, context: &Context, plans: &mut Vec<FlashPlan>) -> Region {
     let families = family::find(survey, region, context.least_scores).into_iter();
-    let found: Vec<FlashPlan> = families.map(|family| FlashPlan::of(region, family)).collect();
+    let widest = if context.is_simd { usize::MAX } else { tile::MAX_FEATURES };
+    let found: Vec<FlashPlan> = families.map(|family| FlashPlan::of(region, family, widest)).collect();
     let order = Sorter::sort(region, &found);
     plans.extend(found.into_iter().filter(|_| order.is_some()));
     let copy = |position: usize| {

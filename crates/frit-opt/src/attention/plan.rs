@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use super::band::{self, Band};
 use super::family::{Combines, Family};
 use super::rounding::Rounding;
-use super::terms::{Factor, Form, Guard, Term};
+use super::terms::{FEATURE, Factor, Form, Guard, Term};
 use crate::fold::decode;
 
 /// Constants up to this, such as dropout's, may be applied after weights are rounded to `f16`. A weight is then at most
@@ -58,13 +58,14 @@ pub enum Origin {
 }
 
 impl FlashPlan {
-    pub fn of(region: &Region, family: Family) -> Self {
+    /// Sinks share a pass only while they add up no more than `widest` features.
+    pub fn of(region: &Region, family: Family, widest: usize) -> Self {
         let mut plan = Self { rounding: Rounding::of(&family), family, passes: vec![], ways: vec![] };
         let depends = dependences(region, &plan.family);
         for sink in 0..plan.family.sinks.len() {
             let way = plan.shortcut(sink, &depends).unwrap_or_else(|| {
                 let inner = vec![Factor::Times(plan.family.sinks[sink].term)];
-                Way { inner, outer: vec![], origin: plan.plain(sink, &depends), rescaled: None }
+                Way { inner, outer: vec![], origin: plan.plain(sink, &depends, widest), rescaled: None }
             });
             if let Origin::Pass(pass) = way.origin {
                 plan.passes[pass].sinks.push(sink);
@@ -144,7 +145,7 @@ impl FlashPlan {
     }
 
     /// Whether a sink is the sum by which a softmax divides, which is at least 1.
-    fn is_normaliser(&self, sink: usize) -> bool {
+    pub fn is_normaliser(&self, sink: usize) -> bool {
         let way = &self.ways[sink];
         self.family.sinks[sink].combines == Combines::Sum && way.outer.is_empty() && self.are_weights(&way.inner)
     }
@@ -184,6 +185,16 @@ impl FlashPlan {
         if let Combines::Matmul(array, _) = self.family.sinks[sink].combines { Some(array) } else { None }
     }
 
+    /// Of a matmul's factor. Other terms have none.
+    pub fn features(&self, term: Term) -> usize {
+        let Form::Array(_, axes) = &self.family.terms[term].form else { return 0 };
+        axes.iter().flatten().find(|axis| axis.number == FEATURE).map_or(0, |axis| axis.size)
+    }
+
+    pub fn summed_features(&self, sinks: &[usize]) -> usize {
+        sinks.iter().filter_map(|&sink| self.partner(sink)).map(|partner| self.features(partner)).sum()
+    }
+
     /// The sinks that some terms depend on, as bits.
     fn awaited(&self, terms: impl IntoIterator<Item = Term>, depends: &FxHashMap<Value, u64>) -> u64 {
         let sinks = |term: Term| match self.family.terms[term].form {
@@ -194,14 +205,18 @@ impl FlashPlan {
         self.family.terms.closure(terms).into_iter().fold(0, |all, term| all | sinks(term))
     }
 
-    fn plain(&mut self, sink: usize, depends: &FxHashMap<Value, u64>) -> Origin {
+    fn plain(&mut self, sink: usize, depends: &FxHashMap<Value, u64>, widest: usize) -> Origin {
         let own = &self.family.sinks[sink];
         let (awaited, is_maximum) = (
             self.awaited(self.partner(sink).into_iter().chain([own.term]), depends),
             matches!(own.combines, Combines::Maximum(_)),
         );
         let suits = |pass: &Pass| {
-            !pass.rescales && pass.along == own.along && pass.sinks.iter().all(|other| awaited & 1 << other == 0)
+            let fits = self.summed_features(&pass.sinks) + self.summed_features(&[sink]) <= widest
+                || self.partner(sink).is_none();
+            fits && !pass.rescales
+                && pass.along == own.along
+                && pass.sinks.iter().all(|other| awaited & 1 << other == 0)
         };
         Origin::Pass(self.passes.iter().rposition(suits).filter(|_| !is_maximum).unwrap_or_else(|| {
             let (along, band) = (own.along, band::whole(&self.family));

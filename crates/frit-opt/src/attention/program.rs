@@ -29,6 +29,10 @@ pub struct Program<'a> {
     /// The rows, and the columns of a step.
     pub tile: [usize; 2],
     pub is_simd: bool,
+    /// Whether a mask is applied only to the tiles that it cuts.
+    pub branches: bool,
+    /// How many members of the batch are worked on together.
+    pub section: usize,
     /// Where the present tile starts along each axis.
     pub starts: FxHashMap<usize, Value>,
     pub made: FxHashMap<Term, Value>,
@@ -51,7 +55,15 @@ impl Program<'_> {
     pub fn run(&mut self, mut number: Value, terms: &[Term], outputs: &[(Vec<Axis>, DType)]) -> Values {
         let (family, [kept, _]) = (&self.plan.family, self.sides());
         let tiles = Axis { size: kept.size.div_ceil(self.tile[0]), ..kept };
-        for axis in [&tiles].into_iter().chain(family.batch.iter().rev()) {
+        // The members of a section go through their tiles side by side.
+        let [member, tile] = self.b.formula([number], |[number]| {
+            let [section, tiles] = [self.section, tiles.size].map(|count| count as i64);
+            let [within, rest] = [BinaryOp::Remainder, BinaryOp::Divide].map(|op| number.binary(op, section));
+            [rest.binary(BinaryOp::Divide, tiles) * section + within, rest.binary(BinaryOp::Remainder, tiles)]
+        });
+        self.starts.insert(kept.number, tile);
+        number = member;
+        for axis in family.batch.iter().rev() {
             let place = self.integer(BinaryOp::Remainder, number, axis.size as i64);
             self.starts.insert(axis.number, place);
             number = self.integer(BinaryOp::Divide, number, axis.size as i64);
@@ -123,17 +135,19 @@ impl Program<'_> {
         let (types, end) = (self.b.types(&carries), self.integer(BinaryOp::Add, band[0], self.step_count() - 1));
         let condition = self.b.region(&types, |b, params| smallvec![b.compare(Direction::Le, params[0], params[1])]);
         let params = self.b.enter(&types);
-        // These limits change nothing, but show that the loads need no guards.
         let most = self.step_count() * (1 + i64::from(self.wraps())) - 1;
-        let steps = [params[0], params[1]].map(|step| {
-            let step = self.integer(BinaryOp::Maximum, step, 0);
-            self.integer(BinaryOp::Minimum, step, most)
-        });
+        let steps = [params[0], params[1]].map(|step| self.limited(step, most));
         let totals = self.sweep(steps, &params[2..], terms);
         let needs_more = self.needs_more(floor, &totals);
         let rest = [self.integer(BinaryOp::Add, params[1], 1), self.b.select(needs_more, end, params[1])];
         let body = self.b.leave(rest.into_iter().chain(totals).collect());
         self.b.emit(OpKind::While, &carries, vec![condition, body], &types)[2..].into()
+    }
+
+    /// This changes nothing, but shows that the loads need no guards.
+    fn limited(&mut self, step: Value, most: i64) -> Value {
+        let step = self.integer(BinaryOp::Maximum, step, 0);
+        self.integer(BinaryOp::Minimum, step, most)
     }
 
     /// Whether scores outside the band may matter to some row: its maximum is too low, or a guard has passed nothing.
@@ -170,18 +184,26 @@ impl Program<'_> {
 
     fn step(&mut self, number: Value, totals: &[Value], terms: &[Term]) -> Values {
         let (plan, along) = (self.plan, self.sides()[1]);
-        let number = if self.wraps() { self.integer(BinaryOp::Remainder, number, self.step_count()) } else { number };
+        let number = match self.wraps() {
+            true => self.integer(BinaryOp::Remainder, number, self.step_count()),
+            false => self.limited(number, self.step_count() - 1),
+        };
         let start = self.integer(BinaryOp::Multiply, number, self.tile[1] as i64);
         self.starts.insert(along.number, start);
         // Matmuls come first, so that they can run together.
         for &term in terms.iter().filter(|&&term| matches!(plan.family.terms[term].form, Form::Matmul(_))) {
             self.term(term);
         }
-        let (mut next, mut decay) = (Values::new(), None);
-        for (&number, &total) in self.pass.sinks.iter().zip(totals) {
+        let (mut next, mut decay, mut tiles) = (Values::new(), None, vec![]);
+        let mut sinks = self.pass.sinks.iter().zip(totals).peekable();
+        while let Some((&number, &total)) = sinks.next() {
             let sink = &plan.family.sinks[number];
-            let tile = self.product(&plan.ways[number].inner, plan.headroom(number), self.b.dtype(total));
-            let tile = self.without_overhang(tile, sink.combines);
+            let tile = tiles.pop().unwrap_or_else(|| self.addends(number, total));
+            // The last matmuls too run together.
+            if let (Combines::Matmul(..), Some(&(&number, &total)), true) = (sink.combines, sinks.peek(), self.branches)
+            {
+                tiles.push(self.addends(number, total));
+            }
             let part = match sink.combines {
                 Combines::Matmul(array, precision) => {
                     let factor = self.factor(array);
@@ -215,14 +237,66 @@ impl Program<'_> {
         next
     }
 
+    /// What a step adds to a sink's total.
+    fn addends(&mut self, sink: usize, total: Value) -> Value {
+        let tile = self.product(&self.plan.ways[sink].inner, self.plan.headroom(sink), self.b.dtype(total));
+        self.without_overhang(tile, self.plan.family.sinks[sink].combines)
+    }
+
     /// A tile whose columns past the end have no effect.
     fn without_overhang(&mut self, tile: Value, combines: Combines) -> Value {
         let along = self.sides()[1];
         if along.size.is_multiple_of(self.tile[1]) {
             return tile;
         }
-        let operands = [self.position(along, DType::I32), tile];
-        self.b.formula(operands, |[column, tile]| [column.lt(along.size as i64).select(tile, combiner(combines).1)])[0]
+        let (last, filling) = (along.size as i64 - self.tile[1] as i64, combiner(combines).1);
+        let [is_cut] = self.b.formula([self.starts[&along.number]], |[start]| [start.gt(last)]);
+        self.masked(is_cut, &|_| tile, &|this, tile| {
+            let operands = [this.position(along, DType::I32), tile];
+            this.b.formula(operands, |[column, tile]| [column.lt(along.size as i64).select(tile, filling)])[0]
+        })
+    }
+
+    /// The tile that `whole` makes, with a `mask` if it `is_cut`. Each branch makes it, which saves moving it.
+    fn masked(
+        &mut self,
+        is_cut: Value,
+        whole: &dyn Fn(&mut Self) -> Value,
+        mask: &dyn Fn(&mut Self, Value) -> Value,
+    ) -> Value {
+        if !self.branches {
+            let tile = whole(self);
+            return mask(self, tile);
+        }
+        let (index, mut types) = (self.b.convert(is_cut, DType::I32), vec![]);
+        let branches = [false, true].map(|is_cut| {
+            let made = self.made.clone();
+            self.b.enter(&[]);
+            let tile = whole(self);
+            let tile = if is_cut { mask(self, tile) } else { tile };
+            (self.made, types) = (made, vec![self.b.ty(tile).clone()]);
+            self.b.leave(smallvec![tile])
+        });
+        self.b.emit(OpKind::Case, &[index], branches.into(), &types)[0]
+    }
+
+    /// A select, whose condition may be the same all over the band. `choice` makes the tile for either outcome.
+    fn select(&mut self, condition: Term, choice: &dyn Fn(&mut Self, bool) -> Value) -> Value {
+        let select = |this: &mut Self, holds: bool, tile: Value| {
+            let (condition, other) = (this.term(condition), choice(this, !holds));
+            if holds { this.b.select(condition, tile, other) } else { this.b.select(condition, other, tile) }
+        };
+        let (family, band) = (&self.plan.family, self.pass.band);
+        let Some(holds) = band::truth(family, condition, band) else {
+            let tile = choice(self, true);
+            return select(self, true, tile);
+        };
+        let [queries, keys] = [0, 1].map(|side| self.tile[usize::from(side == self.pass.along)] as i64);
+        let (starts, whole) = (family.sides.map(|side| self.starts[&side.number]), band::whole(family));
+        let low = if band[0] == whole[0] { i32::MIN.into() } else { band[0] + queries - 1 };
+        let high = if band[1] == whole[1] { i32::MAX.into() } else { band[1] - keys + 1 };
+        let [is_cut] = self.b.formula(starts, |[query, key]| [(key - query).lt(low) | (key - query).gt(high)]);
+        self.masked(is_cut, &|this| choice(this, holds), &|this, tile| select(this, holds, tile))
     }
 
     /// The exponential, divided by 2 to the power of `headroom`.
@@ -246,19 +320,20 @@ impl Program<'_> {
         let zero = self.b.splat(ArrayType::new(dtype, &self.tile), 0);
         let one = self.b.full_like(zero, 1.0);
         factors.iter().fold(one, |product, &factor| {
+            if let Factor::If(condition, holds) = factor {
+                return self.select(condition, &|_, outcome| if outcome == holds { product } else { zero });
+            }
             let x = if self.plan.peak_in(factor) == Some(self.pass.sinks[0]) {
                 let distance = self.term(self.plan.family.terms[factor.term()].operands[0]);
                 self.exp(distance, headroom)
             } else {
                 self.term(factor.term())
             };
-            let x = if factor.is_condition() { x } else { self.b.convert(x, dtype) };
+            let x = self.b.convert(x, dtype);
             match factor {
-                Factor::Times(_) if product == one => x,
-                Factor::Times(_) => self.b.binary(BinaryOp::Multiply, product, x),
                 Factor::Over(_) => self.b.binary(BinaryOp::Divide, product, x),
-                Factor::If(_, true) => self.b.select(x, product, zero),
-                Factor::If(_, false) => self.b.select(x, zero, product),
+                _ if product == one => x,
+                _ => self.b.binary(BinaryOp::Multiply, product, x),
             }
         })
     }
@@ -343,6 +418,15 @@ impl Program<'_> {
             (Form::Elementwise(OpKind::Binary(BinaryOp::Multiply)), &[x, y]) if is_pinned => {
                 let (x, y) = (self.term(x), self.term(y));
                 self.rounded_product(x, y)
+            }
+            (Form::Elementwise(OpKind::Select), &[condition, x, y]) => {
+                let is_computed = |choice: &&Term| matches!(terms[**choice].form, Form::Elementwise(_));
+                [x, y]
+                    .iter()
+                    .filter(is_computed)
+                    .flat_map(|&choice| &terms[choice].operands)
+                    .for_each(|&operand| _ = self.term(operand));
+                self.select(condition, &|this, holds| this.term(if holds { x } else { y }))
             }
             (Form::Elementwise(kind), operands) => {
                 // A comparison rounds too, or no score would equal a maximum that was stored.

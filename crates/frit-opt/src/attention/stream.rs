@@ -13,11 +13,10 @@ use super::family::Combines;
 use super::plan::{FlashPlan, Origin, Pass};
 use super::program::Program;
 use super::terms::{Axes, Axis, FEATURE, Factor, Form, Guard, Term};
+use super::tile::Tile;
+use crate::Context;
 use crate::builder::Builder;
 use crate::rewrite::Rewriter;
-
-/// A program's rows and the columns of a step, and less of each if its arrays are so wide that registers would run out.
-const TILES: [(usize, [usize; 2]); 3] = [(200, [128, 64]), (400, [64, 64]), (usize::MAX, [64, 32])];
 
 pub fn carried(dtype: DType) -> DType {
     if dtype.is_float() && dtype.bits() < 32 { DType::F32 } else { dtype }
@@ -54,7 +53,7 @@ pub struct Writer<'a, 'r> {
     pub rewriter: &'a mut Rewriter<'r>,
     pub plan: &'a FlashPlan,
     pub totals: &'a mut FxHashMap<Output, Plain>,
-    pub is_simd: bool,
+    pub context: &'a Context<'a>,
 }
 
 impl Writer<'_, '_> {
@@ -65,7 +64,15 @@ impl Writer<'_, '_> {
         for (factor, guard) in &way.outer {
             let array = self.array(factor.term());
             let array = if let Some((pass, _)) = rescaled { self.guarded(array, pass, guard) } else { array };
-            let op = if let Factor::Over(_) = factor { BinaryOp::Divide } else { BinaryOp::Multiply };
+            // A softmax's sum is at least 1, so its reciprocal cannot overflow.
+            let sum = self.plan.family.results.get(&factor.term());
+            let (op, array) = match factor {
+                Factor::Over(_) if sum.is_some_and(|&sum| self.plan.is_normaliser(sum)) => {
+                    (BinaryOp::Multiply, reciprocal(&mut self.rewriter.b, array))
+                }
+                Factor::Over(_) => (BinaryOp::Divide, array),
+                _ => (BinaryOp::Multiply, array),
+            };
             value = apply(&mut self.rewriter.b, op, value, &axes, array);
         }
         if let Some((pass, guard)) = rescaled {
@@ -127,7 +134,7 @@ impl Writer<'_, '_> {
     }
 
     fn pass(&mut self, pass: &Pass) {
-        let (plan, family, is_simd) = (self.plan, &self.plan.family, self.is_simd);
+        let (plan, family, is_simd) = (self.plan, &self.plan.family, self.context.is_simd);
         let (terms, mut arrays, mut inverses) =
             (family.terms.closure(plan.roots(pass)), FxHashMap::default(), FxHashMap::default());
         for &term in &terms {
@@ -139,10 +146,8 @@ impl Writer<'_, '_> {
                     if family.is_small(divisor)
                         && matches!(family.terms[divisor].form, Form::Array(..) | Form::Splat(_))
                     {
-                        let (array, b) = (self.array(divisor), &mut self.rewriter.b);
-                        let wide = b.convert(array.value, carried(b.dtype(array.value)));
-                        let one = b.full_like(wide, 1.0);
-                        inverses.insert(divisor, Plain { value: b.binary(BinaryOp::Divide, one, wide), ..array });
+                        let array = self.array(divisor);
+                        inverses.insert(divisor, reciprocal(&mut self.rewriter.b, array));
                     }
                 }
                 _ => {}
@@ -167,10 +172,7 @@ impl Writer<'_, '_> {
             })
             .chain(pass.guards.iter().map(|_| (rows.clone(), DType::F32)))
             .collect();
-        let width: usize = terms.iter().filter_map(feature).map(|axis| axis.size).sum();
-        let tile = TILES.iter().find(|(widest, _)| width <= *widest).map_or(TILES[0].1, |entry| entry.1);
-        let tile = [tile[0].min(kept.size.next_multiple_of(64)), tile[1]];
-
+        let Tile { sides: tile, section, by_warpgroups } = Tile::of(plan, pass, &terms, self.context);
         let types: Vec<ArrayType> = outputs.iter().map(|(axes, dtype)| ArrayType::new(*dtype, &sizes(axes))).collect();
         let (fresh, outer_loc): (Values, _) =
             (types.iter().map(|ty| b.splat(ty.clone(), 0)).collect(), std::mem::replace(&mut b.loc, family.loc));
@@ -184,6 +186,8 @@ impl Writer<'_, '_> {
                 check: check.as_ref(),
                 tile,
                 is_simd,
+                section,
+                branches: by_warpgroups,
                 starts: FxHashMap::default(),
                 made: FxHashMap::default(),
                 peak: None,
@@ -235,6 +239,12 @@ fn extremes(b: &mut Builder, array: &Plain, batch: &[Axis]) -> Interval {
     };
     let [below, above] = [below, above].map(|value| greatest(b, value));
     [b.unary(UnaryOp::Negate, below), above]
+}
+
+fn reciprocal(b: &mut Builder, array: Plain) -> Plain {
+    let wide = b.convert(array.value, carried(b.dtype(array.value)));
+    let one = b.full_like(wide, 1.0);
+    Plain { value: b.binary(BinaryOp::Divide, one, wide), ..array }
 }
 
 /// Multiplies or divides a value that has these axes by an array that has some of them.

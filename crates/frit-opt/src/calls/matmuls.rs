@@ -13,6 +13,10 @@ use super::strided::Strided;
 use super::{Site, completed, emit, ordered, restored};
 use crate::rewrite::Rewriter;
 
+/// Against so few rows or columns, a GPU multiplies a matrix as fast as it reads it. A kernel then does that in a third
+/// of the time that a copy and a call would take.
+const FEW_LINES: usize = 32;
+
 pub(super) struct MatmulCall {
     /// The value that the call stands for: the matmul, or the end of its epilogue.
     pub last: Value,
@@ -70,6 +74,12 @@ pub(super) fn pose(site: &Site, users: &Users) -> Option<MatmulCall> {
     let (arithmetic, layouts) = (site.arithmetic, factors.each_ref().map(|operand| operand.factor));
     let matmul = Matmul::new(arithmetic, sizes, layouts);
     let library = (site.choose)(Problem::Matmul(matmul))?.library;
+    let is_read_once = |operand: &Operand, other_side: usize| other_side <= FEW_LINES && copied(operand) > 0;
+    let wastes_copy = is_read_once(&factors[0], sizes.columns) && sizes.rows > FEW_LINES
+        || is_read_once(&factors[1], sizes.rows) && sizes.columns > FEW_LINES;
+    if wastes_copy && library == Library::CuBlasLt && !arithmetic.has_bytes() {
+        return None;
+    }
 
     let result = site.op.results[0];
     let places = |side: usize| free[side].iter().map(move |&dim| site.place(side, dim));

@@ -28,6 +28,7 @@ pub(super) fn fold(b: &mut Builder, node: &mut Node) -> Option<Value> {
         {
             Some(b.iota(dtype, &node.ty.shape, 0))
         }
+        (OpKind::Convert, &[x]) if let Some(rounded) = rounded_already(b, x, dtype) => Some(rounded),
         (OpKind::Convert, &[x]) => lossless_source(b, x).map(|source| b.convert(source, dtype)),
         (OpKind::Bitcast, &[x]) if b.ty(x).shape != node.ty.shape => return None,
         // A 16-bit float may be carried in f32, and is rounded by a cast to its bits.
@@ -229,6 +230,13 @@ fn test_of_indices(b: &mut Builder, direction: Direction, operands: [Value; 2]) 
         });
         b.compare(direction, x, y)
     })
+}
+
+/// What an `f32` was widened from, if that had just been rounded to a narrower float.
+fn rounded_already(b: &Builder, x: Value, narrow: DType) -> Option<Value> {
+    let is_widened = b.dtype(x) == DType::F32 && matches!(narrow, DType::F16 | DType::BF16);
+    let source = operand_of(b, x, &OpKind::Convert).filter(|&source| is_widened && b.dtype(source) == narrow)?;
+    operand_of(b, source, &OpKind::Convert).and(Some(source))
 }
 
 /// What an integer was converted from, if the conversion kept its value.
