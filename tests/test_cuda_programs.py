@@ -65,6 +65,12 @@ def test_attention_that_asks_for_cudnn(options):
         np.testing.assert_allclose(got, want, rtol=0, atol=8 * np.finfo(np.float16).eps * abs(want).max())
 
 
+@pytest.fixture(autouse=True)
+def started_back_end():
+    """JAX loads Frit only when it first needs a device, and tracing needs none."""
+    jax.devices()
+
+
 def assert_attends(got, query, key, value, **options):
     args = (x[None].astype(np.float32) for x in (query, key, value))
     np.testing.assert_allclose(got, on_xla(lambda *x: jax.nn.dot_product_attention(*x, **options), *args)[0], atol=1e-2)

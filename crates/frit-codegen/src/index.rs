@@ -134,6 +134,12 @@ impl Indices {
         self.terms(x.sum).iter().all(|&(_, weight)| weight % n as i64 == 0)
     }
 
+    /// The least that one of its terms moves `x`, of those that involve the unknown with this mark.
+    pub fn least_jump(&self, x: Index, mark: u64) -> usize {
+        let involved = self.terms(x.sum).iter().filter(|&&(atom, _)| self.atoms[atom].marks & mark != 0);
+        involved.map(|&(_, weight)| weight.unsigned_abs() as usize).min().unwrap_or(0)
+    }
+
     /// About how far `x` moves when the unknown with this mark grows by one. `None` if that depends on data.
     pub fn slope(&self, x: Index, mark: u64) -> Option<f64> {
         let involved = self.terms(x.sum).iter().filter(|&&(atom, _)| self.atoms[atom].marks & mark != 0);

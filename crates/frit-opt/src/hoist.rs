@@ -6,7 +6,7 @@
 
 use cranelift_entity::{PrimaryMap, SecondaryMap};
 use frit_ir::{Op, OpKind, Program, Region, Value};
-use frit_types::{ArrayType, BinaryOp};
+use frit_types::{ArrayType, BinaryOp, DType};
 use rustc_hash::FxHashMap;
 
 use crate::builder::is_node;
@@ -20,6 +20,9 @@ const NEGLIGIBLE_BYTES: usize = 8;
 
 /// Nor is a matmul of this many, which stays in the cache of one processor, and is dearer to make than to read.
 pub(crate) const MATMUL_BYTES: usize = 256 << 10;
+
+/// More bytes than this that have been cut out of others are quantised weights, and no flags or indices.
+const FIELD_BYTES: usize = 4 << 10;
 
 /// The longest chain of deferred ops that is copied out.
 const MAX_CHAIN: usize = 16;
@@ -87,7 +90,7 @@ impl Hoister<'_> {
         let size: usize = op.results.iter().map(|&result| self.types[result].bytes()).sum();
         let least = if matches!(op.kind, OpKind::Dot(_)) { MATMUL_BYTES } else { NEGLIGIBLE_BYTES };
         // A field of packed bits is decoded as it is read. Kept apart, all the fields would take more than their source.
-        let is_field = size > MATMUL_BYTES && extracts_bits(&op.kind);
+        let is_field = extracts_bits(&op.kind) && (size > MATMUL_BYTES || size > FIELD_BYTES && self.types[op.results[0]].dtype.bits() == 8 && op.operands.iter().all(|&x| self.types[x].dtype != DType::Bool));
         let cheap_to_keep = !is_view(&op.kind) && !is_field && size <= bytes.clamp(least, MAX_BYTES);
         let bytes = bytes.min(size);
 

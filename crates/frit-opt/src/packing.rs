@@ -1,7 +1,7 @@
 //! Quantised weights: arrays whose elements share bytes, and the decoding of bytes where they are used.
 
 use frit_ir::{Literal, Op, OpKind, Program, Region, Value, Values};
-use frit_types::{ArrayType, BinaryOp, DType, Loc};
+use frit_types::{ArrayType, BinaryOp, DType, Loc, UnaryOp};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
@@ -142,6 +142,7 @@ fn is_cheap(kind: &OpKind) -> bool {
     use BinaryOp::*;
     match kind {
         OpKind::Constant(literal) => literal.splat().is_some(),
+        OpKind::Unary(op) => *op == UnaryOp::Negate,
         OpKind::Binary(op) => matches!(op, Add | Subtract | Multiply | And | Or | Xor | ShiftLeft | ShiftRightLogical | ShiftRightArithmetic),
         _ => is_view(kind) || matches!(kind, OpKind::Convert | OpKind::Bitcast | OpKind::Select | OpKind::Compare { .. }),
     }

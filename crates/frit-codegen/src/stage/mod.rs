@@ -11,7 +11,7 @@ pub mod print;
 mod weight;
 
 use frit_ir::{Op, OpKind, Place, Region, Value};
-use frit_types::{Dims, Loc};
+use frit_types::{DType, Dims, Loc};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
@@ -279,6 +279,8 @@ impl<'p> Finder<'p> {
             }
             OpKind::Concatenate { .. } => repeats <= MAX_REPEATS / op.operands.len() as f64 || repeats <= 1.0,
             OpKind::Gather(_) | OpKind::Bitcast => repeats <= once,
+            // The scales of quantised weights are widened for less than a trip through shared memory.
+            OpKind::Convert if self.graph.has_tiles && self.graph.dtype(op.operands[0]) == DType::BF16 && self.graph.dtype(value) == DType::F32 && demands.iter().all(|demand| self.scales_weights(demand)) => true,
             OpKind::Reduce { .. } | OpKind::Dot(_) | OpKind::ReduceWindow { .. } => {
                 is_cheap && is_short_sum(self.graph, op)
             }
@@ -302,6 +304,13 @@ impl<'p> Finder<'p> {
             .terms(index.sum)
             .iter()
             .all(|&(atom, _)| !matches!(self.indices.kind(atom), Kind::Div(..) | Kind::Mod(..)))
+    }
+
+    /// Whether it is for a factor of a matrix that is multiplied by a vector.
+    fn scales_weights(&self, demand: &Demand) -> bool {
+        let (stage, marks) = (&self.stages[demand.stage], self.marks(&demand.at));
+        let is_vector = Sizes::of(self.graph, stage.op).is_some_and(|sizes| sizes.batch == 1 && sizes.rows.min(sizes.columns) == 1);
+        is_vector && marks >> stage.kept != 0 && marks & ((1 << stage.kept) - 1) != 0
     }
 
     fn is_staged(&self, demand: &Demand) -> bool {
@@ -496,6 +505,8 @@ impl<'p> Finder<'p> {
         let position = self.indices.flatten(at, shape);
         let stride = |dim: usize| match self.indices.slope(position, 1 << dim) {
             _ if self.indices.marks(position) & 1 << dim == 0 => 0,
+            // Most neighbours read the same element, and the others are a jump apart.
+            Some(0.0) => self.indices.least_jump(position, 1 << dim),
             Some(slope) => (slope.abs() as usize).max(1),
             None => usize::MAX,
         };

@@ -96,7 +96,9 @@ pub fn light_values(graph: &Graph, ops: &[&Op]) -> FxHashMap<Value, Light> {
         } else {
             cost <= LIGHT_IF_HUGE && bytes <= size / 5 * 3
         };
-        if is_light || size >= UNCACHED && cost <= LIGHT_IF_NO_SMALLER && bytes <= size + size / 16 {
+        // Bytes that are cut out of bytes are quantised weights.
+        let is_field = graph.dtype(op.results[0]).is_integer() && graph.dtype(op.results[0]).bits() == 8;
+        if is_light || (size >= UNCACHED || is_field) && cost <= LIGHT_IF_NO_SMALLER && bytes <= size + size / 16 {
             recipes.insert(op.results[0], Light { cost, bytes });
         }
     }

@@ -25,6 +25,8 @@ pub(super) fn convert(from: DType, to: DType, x: Val) -> Val {
             x.to(Ty::I32).binary(Binary::Max, -limit).binary(Binary::Min, limit - 1)
         }
         (Class::Float, _) => x.cast(Cast::Unsigned, Ty::I32).binary(Binary::UMin, (1 << to.bits()) - 1),
+        // Every float has all the integers of a byte.
+        (_, Class::Float) if from.bits() == 8 => x.cast(cast(from), ty(to)),
         (_, Class::Float) if to == DType::BF16 && from.bits() >= 32 => {
             let wide = if from.bits() == 32 { DType::F32 } else { DType::F64 };
             round(to, shorten_to_odd(from, wide.fraction_bits() + 1, x).cast(cast(from), ty(wide)))
