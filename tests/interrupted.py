@@ -12,7 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
 from support import assert_still_works
+
+import frit
 
 ON_HOST = {"frit__unfused": True}
 
@@ -59,6 +62,30 @@ def loops():
     compiled = stops(chatty, jax.block_until_ready)
     np.testing.assert_array_equal(compiled(jnp.full(64, 3.0)), 3)
     jax.effects_barrier()
+
+
+def warpgroups():
+    """They wait for each other at mbarriers, where one that has ended never arrives."""
+
+    def kernel(x, out):
+        def step(i, total):
+            tile = x[pl.ds(i % 4 * 128, 128), :]
+            scores = jnp.dot(x[:128, :], tile.T, preferred_element_type="f")
+            return total + jnp.dot(jnp.exp(-scores).astype(x.dtype), tile, preferred_element_type="f")
+
+        out[...] = lax.fori_loop(0, 2**31 - 1, step, jnp.zeros((128, 128)))
+
+    result = jax.ShapeDtypeStruct((1024, 128, 128), "f")
+    call = pl.pallas_call(kernel, result, grid=(1024,), out_specs=pl.BlockSpec((None, 128, 128), lambda i: (i, 0, 0)))
+    options = {"frit__group": "256"}
+
+    def endless(x):
+        return call(x.reshape(512, 128).astype("bfloat16"))
+
+    kernels = frit.explain(jax.jit(endless, compiler_options=options), jnp.ones(1 << 16)).kernels
+    assert any("mbarrier" in kernel.code for kernel in kernels)
+    for _ in range(3):
+        stops(endless, jax.block_until_ready, size=1 << 16, options=options)
 
 
 def results():

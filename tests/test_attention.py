@@ -171,3 +171,19 @@ def test_one_pass_forward_and_two_backward():
     kernels = frit.explain(with_gradient(SPELLINGS["causal"]), *args).kernels
     passes = [kernel for kernel in kernels if "mma" in kernel.code]
     assert len(passes) == 3 and all("cp.async" in kernel.code and not kernel.local_bytes for kernel in passes), kernels
+
+
+@pytest.mark.devices("sim", "gpu")
+@pytest.mark.parametrize(
+    ("name", "heads", "queries", "keys", "width"),
+    [("causal", 44, 384, 384, 128), ("plain", 67, 200, 330, 96), ("causal", 3, 200, 200, 256)],
+)
+def test_tiles_that_two_warpgroups_share(name, heads, queries, keys, width):
+    """There are programs enough for tiles of 128 rows. One head is checked against XLA, and the others are its copies."""
+    function = with_gradient(SPELLINGS[name])
+    args = [normal(1, length, 1, width, dtype="bfloat16", seed=k) for k, length in enumerate((queries, keys, keys))]
+    want = on_xla(function, *(x.astype(np.float32) for x in args))
+    got = on_frit(function, *(np.repeat(x, heads, axis=2) for x in args))
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (a == a[:, :, :1]).all()
+        assert np.linalg.norm(a[:, :, :1].astype(np.float32) - b) <= TOLERANCES["bfloat16"] * np.linalg.norm(b)

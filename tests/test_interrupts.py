@@ -21,3 +21,8 @@ def test_only_stopped_work_is_spoiled():
 @pytest.mark.devices("gpu")
 def test_a_host_that_waits_in_the_driver_is_freed():
     check("queued")
+
+
+@pytest.mark.devices("sim", "gpu")
+def test_warpgroups_that_wait_for_each_other_stop():
+    check("warpgroups")

@@ -251,8 +251,8 @@ impl Target {
                 shared_bandwidth: 220.0,
                 // 2,961.
                 bandwidth,
-                // 68 while all processors read at their fastest, which matmuls do only in bursts.
-                feed_bandwidth: 90.0,
+                // 68 while all processors read at their fastest. Of 40, 60 and 90, this chooses the best tiles on an H200.
+                feed_bandwidth: 60.0,
                 // 843 for neighbours in the cache, and 0.57.
                 atomic_rate: bandwidth / 4.0,
                 cell_atomic_rate: 0.6,

@@ -90,7 +90,12 @@ impl Hoister<'_> {
         let size: usize = op.results.iter().map(|&result| self.types[result].bytes()).sum();
         let least = if matches!(op.kind, OpKind::Dot(_)) { MATMUL_BYTES } else { NEGLIGIBLE_BYTES };
         // A field of packed bits is decoded as it is read. Kept apart, all the fields would take more than their source.
-        let is_field = extracts_bits(&op.kind) && (size > MATMUL_BYTES || size > FIELD_BYTES && self.types[op.results[0]].dtype.bits() == 8 && op.operands.iter().all(|&x| self.types[x].dtype != DType::Bool));
+        let is_of_bytes =
+            op.operands.iter().all(|&x| self.types[x].dtype.bits() == 8 && self.types[x].dtype.is_integer());
+        let tests_field = matches!(op.kind, OpKind::Compare { .. })
+            && op.operands.iter().any(|x| self.deferred.get(x).is_some_and(|source| extracts_bits(&source.kind)));
+        let is_field =
+            (extracts_bits(&op.kind) || tests_field) && size > if is_of_bytes { FIELD_BYTES } else { MATMUL_BYTES };
         let cheap_to_keep = !is_view(&op.kind) && !is_field && size <= bytes.clamp(least, MAX_BYTES);
         let bytes = bytes.min(size);
 

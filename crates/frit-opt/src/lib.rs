@@ -34,8 +34,8 @@ mod widen;
 use frit_ir::Program;
 use frit_types::{Library, Problem};
 
-pub use packing::pack_signature;
 pub use builder::Builder;
+pub use packing::pack_signature;
 
 pub use legalize::legalize;
 

@@ -31,7 +31,13 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn op(&mut self, kind: OpKind, operands: &[Value], dtype: DType, shape: &[usize]) -> Value {
         let result = self.types.push(ArrayType::new(dtype, shape));
-        self.ops.push(Op { kind, operands: operands.into(), results: smallvec![result], regions: vec![], loc: Loc::default() });
+        self.ops.push(Op {
+            kind,
+            operands: operands.into(),
+            results: smallvec![result],
+            regions: vec![],
+            loc: Loc::default(),
+        });
         result
     }
 
@@ -50,9 +56,20 @@ impl Writer<'_> {
         let mut elements = self.op(OpKind::Bitcast, &[bytes], ty.dtype, &fields);
         if row[0] > ty.elements() {
             let all = self.op(OpKind::Reshape, &[elements], ty.dtype, &row);
-            elements = self.op(OpKind::Slice { starts: smallvec![0], strides: smallvec![1] }, &[all], ty.dtype, &[ty.elements()]);
+            elements = self.op(
+                OpKind::Slice { starts: smallvec![0], strides: smallvec![1] },
+                &[all],
+                ty.dtype,
+                &[ty.elements()],
+            );
         }
-        self.ops.push(Op { kind: OpKind::Reshape, operands: smallvec![elements], results: smallvec![value], regions: vec![], loc: Loc::default() });
+        self.ops.push(Op {
+            kind: OpKind::Reshape,
+            operands: smallvec![elements],
+            results: smallvec![value],
+            regions: vec![],
+            loc: Loc::default(),
+        });
         bytes
     }
 
@@ -117,12 +134,17 @@ impl Sinker<'_> {
         let mut next = 0;
         while let Some(&value) = seen.get(next).filter(|_| size > MATMUL_BYTES && next < MAX_OPS) {
             match self.cheap.get(&value) {
-                Some(op) => seen.extend(op.operands.iter().filter(|operand| !seen.contains(operand)).collect::<Vec<_>>()),
+                Some(op) => {
+                    seen.extend(op.operands.iter().filter(|operand| !seen.contains(operand)).collect::<Vec<_>>())
+                }
                 None => sources.push(&self.types[value]),
             }
             next += 1;
         }
-        let is_of_bytes = sources.iter().max_by_key(|ty| ty.bytes()).is_some_and(|ty| ty.dtype.bits() == 8 && ty.dtype != DType::Bool);
+        let is_of_bytes = sources
+            .iter()
+            .max_by_key(|ty| ty.bytes())
+            .is_some_and(|ty| ty.dtype.bits() == 8 && ty.dtype != DType::Bool);
         next == seen.len() && is_of_bytes && sources.iter().map(|ty| ty.bytes()).sum::<usize>() < size
     }
 
@@ -143,7 +165,12 @@ fn is_cheap(kind: &OpKind) -> bool {
     match kind {
         OpKind::Constant(literal) => literal.splat().is_some(),
         OpKind::Unary(op) => *op == UnaryOp::Negate,
-        OpKind::Binary(op) => matches!(op, Add | Subtract | Multiply | And | Or | Xor | ShiftLeft | ShiftRightLogical | ShiftRightArithmetic),
-        _ => is_view(kind) || matches!(kind, OpKind::Convert | OpKind::Bitcast | OpKind::Select | OpKind::Compare { .. }),
+        OpKind::Binary(op) => matches!(
+            op,
+            Add | Subtract | Multiply | And | Or | Xor | ShiftLeft | ShiftRightLogical | ShiftRightArithmetic
+        ),
+        _ => {
+            is_view(kind) || matches!(kind, OpKind::Convert | OpKind::Bitcast | OpKind::Select | OpKind::Compare { .. })
+        }
     }
 }

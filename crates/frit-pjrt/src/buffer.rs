@@ -261,7 +261,14 @@ pub fn to_host(args: &mut ToHost) -> Result<()> {
         return Err(Error::Invalid(format!("{} does not fit in {} bytes", shape.ty, args.capacity)));
     }
     let (from, layout) = (args.buffer.data()?, requested_layout(&args.host_layout, &shape.ty)?);
-    let download = Download { from, job: job.clone(), shape: shape.clone(), layout, to: args.to as usize, outcome: OnceLock::new() };
+    let download = Download {
+        from,
+        job: job.clone(),
+        shape: shape.clone(),
+        layout,
+        to: args.to as usize,
+        outcome: OnceLock::new(),
+    };
     // JAX may hold Python's lock during this call, so a long wait for the array is left to the waiter.
     args.event = Handle::new(if filled.as_ref().is_none_or(Completion::is_imminent) {
         Event::Done(download.run())

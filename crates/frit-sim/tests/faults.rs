@@ -268,3 +268,58 @@ fn memory_is_finite_and_starts_as_garbage() {
     device.free(buffer, 768);
     device.allocate(1024).unwrap();
 }
+
+/// The second warp copies a box, which both read before it is copied again.
+const TWO_BOXES: &str = "kernel planted: 1 arguments, 1 blocks of 64 threads {
+  m0: u16[128] read-only argument 0
+  m1: u16[128] shared at 0
+  m2: i64[2] shared at 256
+  r0: i32 = thread
+  r1: i32 = 0
+  r2: i32 = 1
+  r3: i32 = 32
+  r4: pred = ge r0, r3
+  if r4 {
+    mbarrier m2[r1] init for 1
+    mbarrier m2[r2] init for 2
+  }
+  barrier block
+  if r4 {
+    mbarrier m2[r1] arrive with 256
+    box m1[r1] <- 8 lines of 16 along 0 of m0[8, 16] at r1, r1 on m2[r1]
+  }
+  mbarrier m2[r1] wait past r1
+  r5 = m1[r0]
+  mbarrier m2[r2] arrive with 0
+  if r4 {
+    mbarrier m2[r2] wait past r1
+    mbarrier m2[r1] arrive with 256
+    box m1[r1] <- 8 lines of 16 along 0 of m0[8, 16] at r2, r1 on m2[r1]
+  }
+  mbarrier m2[r1] wait past r2
+  barrier block
+  if r4 {
+    mbarrier m2[r1] invalidate
+    mbarrier m2[r2] invalidate
+  }
+}";
+
+#[test]
+fn mistakes_with_mbarriers() {
+    let run = |old: &str, new: &str| {
+        let (device, kernel) = (device(), TWO_BOXES.replacen(old, new, 1).parse().unwrap());
+        launch(&device, &kernel, device.allocate(256).unwrap()).map_err(|error| error.to_string())
+    };
+    run("", "").unwrap();
+    for (old, new, words) in [
+        ("mbarrier m2[r1] wait past r1", "", "races with"),
+        ("mbarrier m2[r2] wait past r1", "", "races with"),
+        ("r5 = m1[r0]\n  mbarrier m2[r2] arrive with 0", "mbarrier m2[r2] arrive with 0\n  r5 = m1[r0]", "races with"),
+        ("arrive with 256", "arrive with 512", "never ends"),
+        ("mbarrier m2[r1] wait past r2", "", "before its copies have arrived"),
+        ("mbarrier m2[r2] invalidate", "", "without having invalidated"),
+    ] {
+        let error = run(old, new).expect_err(old);
+        assert!(error.contains(words), "{old}: {error}");
+    }
+}

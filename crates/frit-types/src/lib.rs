@@ -64,7 +64,9 @@ impl ArrayType {
     pub fn packed(&self) -> Self {
         match (self.dtype.per_byte(), &self.shape[..]) {
             (1, _) => self.clone(),
-            (count, [outer @ .., last]) if last.is_multiple_of(count) => Self::new(DType::U8, &[outer, &[last / count]].concat()),
+            (count, [outer @ .., last]) if last.is_multiple_of(count) => {
+                Self::new(DType::U8, &[outer, &[last / count]].concat())
+            }
             (count, _) => Self::new(DType::U8, &[self.elements().div_ceil(count)]),
         }
     }

@@ -77,7 +77,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
         };
         let (results, steps) = sharer.share_lanes(stage, &shape, &sizes);
         let distributed = sharer.scattering_lanes(op, &results, &steps);
-        let by_columns = sharer.is_by_columns(op, &results, &steps);
+        let by_columns = sharer.is_by_columns(stage, &results, &steps);
         let in_fragments = sharer.reduced_fragments(stage, &shape, &sizes).is_some();
         let unrolled = results.slots() <= self.instance.max_slots(&results);
         let warp = self.instance.target.warp as usize;

@@ -109,12 +109,22 @@ impl Sharer<'_, '_> {
     }
 
     /// Whether a reduction is finished as one of [columns](super::columns).
-    pub fn is_by_columns(&self, op: &Op, results: &Distribution, steps: &Distribution) -> bool {
+    pub fn is_by_columns(&self, stage: &Stage, results: &Distribution, steps: &Distribution) -> bool {
         let Instance { threads, block_threads, target, .. } = *self.instance;
         let has_runs = results.run >= WIDE && results.lanes > 1 && results.fragment.is_none();
         let spans_warps = steps.span() > results.span().max(target.warp as usize) && steps.stride == results.span();
-        let is_long = steps.shape.iter().product::<usize>() >= FAR;
-        has_runs && spans_warps && is_long && threads == block_threads && results.slots() <= MAX_SLOTS && is_simple(op)
+        let runs_down = |read: &Read| {
+            read.strides[..stage.kept].contains(&1)
+                && !read.strides[stage.kept..].contains(&1)
+                && read.strides[stage.kept..].iter().any(|&stride| stride > 1)
+        };
+        let is_long = steps.shape.iter().product::<usize>() >= FAR && stage.reads.iter().any(runs_down);
+        has_runs
+            && spans_warps
+            && is_long
+            && threads == block_threads
+            && results.slots() <= MAX_SLOTS
+            && is_simple(stage.op)
     }
 
     fn sharing_cost(&self, stage: &Stage, sharing: &Sharing) -> f64 {
@@ -126,7 +136,7 @@ impl Sharer<'_, '_> {
         let (totals, stride) = (results.slots().div_ceil(distributed), steps.stride * distributed);
         let rounds = (steps.span().min(warp) / stride).max(1).ilog2() as usize;
         let mut combining = ROUND * totals * rounds + if distributed > 1 { SCATTERING * results.slots() } else { 0 };
-        let by_columns = self.is_by_columns(stage.op, results, steps);
+        let by_columns = self.is_by_columns(stage, results, steps);
         if by_columns {
             let parts = steps.span() / warp.max(stride);
             combining = SCATTERING * results.slots() + 2 * (parts + self.barrier(Team::Block));

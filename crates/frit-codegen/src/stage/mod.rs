@@ -280,7 +280,14 @@ impl<'p> Finder<'p> {
             OpKind::Concatenate { .. } => repeats <= MAX_REPEATS / op.operands.len() as f64 || repeats <= 1.0,
             OpKind::Gather(_) | OpKind::Bitcast => repeats <= once,
             // The scales of quantised weights are widened for less than a trip through shared memory.
-            OpKind::Convert if self.graph.has_tiles && self.graph.dtype(op.operands[0]) == DType::BF16 && self.graph.dtype(value) == DType::F32 && demands.iter().all(|demand| self.scales_weights(demand)) => true,
+            OpKind::Convert
+                if self.graph.has_tiles
+                    && self.graph.dtype(op.operands[0]) == DType::BF16
+                    && self.graph.dtype(value) == DType::F32
+                    && demands.iter().all(|demand| self.scales_weights(demand)) =>
+            {
+                true
+            }
             OpKind::Reduce { .. } | OpKind::Dot(_) | OpKind::ReduceWindow { .. } => {
                 is_cheap && is_short_sum(self.graph, op)
             }
@@ -309,7 +316,8 @@ impl<'p> Finder<'p> {
     /// Whether it is for a factor of a matrix that is multiplied by a vector.
     fn scales_weights(&self, demand: &Demand) -> bool {
         let (stage, marks) = (&self.stages[demand.stage], self.marks(&demand.at));
-        let is_vector = Sizes::of(self.graph, stage.op).is_some_and(|sizes| sizes.batch == 1 && sizes.rows.min(sizes.columns) == 1);
+        let is_vector =
+            Sizes::of(self.graph, stage.op).is_some_and(|sizes| sizes.batch == 1 && sizes.rows.min(sizes.columns) == 1);
         is_vector && marks >> stage.kept != 0 && marks & ((1 << stage.kept) - 1) != 0
     }
 
