@@ -6,7 +6,7 @@
 
 use cranelift_entity::{PrimaryMap, SecondaryMap};
 use frit_ir::{Op, OpKind, Program, Region, Value};
-use frit_types::{ArrayType, BinaryOp, DType};
+use frit_types::{ArrayType, BinaryOp};
 use rustc_hash::FxHashMap;
 
 use crate::builder::is_node;

@@ -1,6 +1,6 @@
 //! The cost model: what a tally [demands](Demand) of the machine under a layout, and so how long it takes.
 
-use frit_kernel::{Demand, Scope, Target, Team};
+use frit_kernel::{Demand, SECTOR_BYTES, Scope, Target, Team};
 
 use super::tally::{Entry, Item, TalliedMatmul, Tally};
 use crate::layout::{Access, Extent, Flow, Layout, MAX_SLOTS, REPLICATED};
@@ -32,6 +32,9 @@ const MAX_COMBINING_CODE: f64 = 500.0;
 const LOADS_IN_FLIGHT: f64 = 8.0;
 /// The same down the columns of a matrix. On an H200, 256 threads on each processor take 280 ns for each wide load.
 const STREAMED_IN_FLIGHT: f64 = 3.0;
+/// What a thread has for such loads. A block with no room beside it leaves the memory idle while it starts and ends, for
+/// about as long as a launch.
+const STREAMING_REGISTERS: usize = 48;
 /// However few its loads, a stage waits for at least this share of one, since few stages overlap.
 const LEAST_WAIT: f64 = 0.25;
 /// The loads of a loop with more iterations than this are cached or started ahead, and so much shorter.
@@ -200,6 +203,8 @@ impl Estimator<'_> {
             if is_in_memory {
                 sums.traffic += entry.runs * 2.0 * (count * bytes) as f64 * self.instances as f64;
                 sums.waiting += entry.runs * slots as f64 * self.target.costs.load / LOADS_IN_FLIGHT;
+            } else if !self.tally.has_loop && self.layout.group > 1 && machine::strategy(self.target).waits_for_loads {
+                sums.shared_bytes = sums.shared_bytes.max(count * bytes * self.block_threads / self.layout.group);
             }
         } else if carried {
             sums.carried += entry.copies * registers;
@@ -246,6 +251,12 @@ impl Estimator<'_> {
                 true => (STREAMED_IN_FLIGHT, self.target.costs.far_load),
                 false => (LOADS_IN_FLIGHT, self.target.costs.load),
             };
+            if is_streamed && !self.tally.has_loop && self.layout.group > self.target.warp as usize {
+                // Each block that has a part of a sector fetches all of it.
+                let (bytes, rows) = (usize::from(access.bytes), self.layout.count(access.distinct) / walk.kept().max(1));
+                let unused = SECTOR_BYTES.saturating_sub(bytes * walk.kept());
+                sums.traffic += runs * (unused * rows * self.instances) as f64;
+            }
             sums.waiting += (runs * requests / in_flight).max(LEAST_WAIT) * load / gain;
         }
         // An address, and the access itself.
@@ -310,7 +321,9 @@ impl Estimator<'_> {
         };
         let Sums { code, scattered, atomics, queue, .. } = sums;
         let handicap = if tally.has_loop { layout.handicap(axes, tally.has_programs.then_some(code)) } else { 1.0 };
-        let time = target.costs.launch + price(code, target) + roofline::running_time(&demand, target) * handicap;
+        let is_alone = tally.streams_columns() && 2 * block_threads * STREAMING_REGISTERS > target.processor_registers as usize;
+        let gaps = if is_alone { demand.blocks.div_ceil(target.processors as usize) - 1 } else { 0 };
+        let time = target.costs.launch * (1 + gaps) as f64 + price(code, target) + roofline::running_time(&demand, target) * handicap;
         // Every plan has the same atomics, though only those on a buffer are counted, so only their spread decides.
         let demand = Demand { atomics, queue, ..demand };
         Estimate { time, demand, scattered, code, work: threads as f64 * instructions, registers: values }

@@ -10,6 +10,8 @@ use crate::machine;
 
 /// Tiles are not grown past this much code.
 const TILED_CODE: f64 = 1500.0;
+/// The same down the columns of a matrix, where the estimate counts an unpacking and a widening that cost little.
+const STREAMING_CODE: f64 = 3000.0;
 /// A second way to split the axes is lowered too, if its estimate is within this factor of the best.
 const CLOSE: f64 = 1.2;
 /// Two lanes would each hold every small value whole, and so gain nothing over one.
@@ -136,13 +138,14 @@ impl Search<'_> {
             group if group > self.target.warp as usize && tally.streams_columns() => &COLUMN_TILES,
             _ => &GROUP_TILES,
         };
+        let most_code = if tiles == COLUMN_TILES { STREAMING_CODE } else { TILED_CODE };
         for axis in split {
             let mut trial = layout.clone();
             for &tile in tiles.iter().filter(|&&tile| axes[axis].is_multiple_of(tile)) {
                 trial.tile[axis] = tile;
                 let estimate = self.estimate(tally, axes, &trial);
                 let margin = if layout.group > 1 { machine::strategy(self.target).tile_margin } else { 1.0 };
-                if estimate.time * margin < best.time && estimate.code <= TILED_CODE {
+                if estimate.time * margin < best.time && estimate.code <= most_code {
                     (layout.tile[axis], best) = (tile, estimate);
                 }
             }

@@ -12,7 +12,7 @@ mod order;
 mod write;
 
 use frit_ir::{Op, OpKind, Program, Value};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::order::expanded;
 use self::write::Writer;
@@ -63,6 +63,11 @@ const STITCHED_PIECE: usize = 1 << 13;
 /// The rows in such a piece: enough that its partial sums are a small part of the traffic.
 const STITCHED_COUNTS: [usize; 3] = [32, 16, 8];
 
+/// Column reductions of one array, as in a batch norm, are stitched to each other from this many elements, when it would
+/// leave the cache between them. A piece then has so many rows. Half as many were slower on an H100.
+const MIN_SHARED: usize = 1 << 23;
+const SIBLING_ROWS: std::ops::RangeInclusive<usize> = 16..=64;
+
 /// The length of the pieces of a prefix scan.
 const SCAN_LENGTH: usize = 1024;
 
@@ -80,8 +85,11 @@ pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
     let (mut cuts, mut awkward, mut stitched, mut by_rows) = (vec![], vec![], vec![], FxHashSet::default());
     let graph = Graph::new(program, &splits, Default::default());
     program.body.walk(&mut |op| by_rows.extend(runs_along_rows(&graph, op)));
+    let mut siblings = FxHashMap::<_, usize>::default();
+    program.body.walk(&mut |op| column_sources(&graph, op).into_iter().for_each(|source| *siblings.entry(source).or_default() += 1));
     program.body.walk(&mut |op| {
-        if let Some(rows) = stitched_rows(&graph, op, &by_rows) {
+        let has_sibling = has_tiles && column_sources(&graph, op).iter().any(|source| siblings[source] > 1);
+        if let Some(rows) = stitched_rows(&graph, op, &by_rows, has_sibling) {
             return stitched.push((op.clone(), rows));
         }
         let sizes = Sizes::of(&graph, op).filter(|sizes| has_tiles && sizes.has_tiles());
@@ -131,13 +139,31 @@ fn runs_along_rows<'p>(graph: &Graph<'p>, op: &Op) -> Option<&'p [usize]> {
     Some(graph.shape(op.operands[0])).filter(|shape| dims == [shape.len().wrapping_sub(1)])
 }
 
+/// For a reduction down columns: the arrays too large for the cache that it is computed from, element by element.
+fn column_sources(graph: &Graph, op: &Op) -> FxHashSet<Value> {
+    let (OpKind::Reduce { dims }, mut seen) = (&op.kind, FxHashSet::default()) else { return FxHashSet::default() };
+    let (array, mut pending) = (op.operands[0], vec![op.operands[0]]);
+    if dims.iter().any(|&dim| dim + 1 == graph.shape(array).len()) || graph.elements(array) < MIN_SHARED {
+        return seen;
+    }
+    while let Some(value) = pending.pop() {
+        let source = graph.definition(value);
+        if source.is_none_or(|source| !is_view(&source.kind)) && seen.len() < MAX_OUTER_OPS && seen.insert(value) {
+            pending.extend(source.filter(|source| source.kind.is_elementwise()).into_iter().flat_map(|source| &source.operands));
+        }
+    }
+    seen
+}
+
 /// For a stitched reduction, the rows in a piece: a single one if it reduces along the rows too.
-fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>) -> Option<usize> {
+fn stitched_rows(graph: &Graph, op: &Op, by_rows: &FxHashSet<&[usize]>, has_sibling: bool) -> Option<usize> {
     let OpKind::Reduce { dims } = &op.kind else { return None };
     let shape @ [.., rows, length] = graph.shape(op.operands[0]) else { return None };
     let is_large = graph.elements(op.operands[0]) >= MIN_STITCHED && STITCHED_ROWS.contains(length);
-    if !is_large || !by_rows.contains(shape) || !dims.contains(&(shape.len() - 2)) || choose(graph, op).is_none() {
+    if !is_large || !dims.contains(&(shape.len() - 2)) || choose(graph, op).is_none() {
         return None;
+    } else if !by_rows.contains(shape) {
+        return SIBLING_ROWS.rev().find(|&count| has_sibling && rows.is_multiple_of(count));
     }
     let fits = |&count: &usize| rows.is_multiple_of(count) && count * length <= STITCHED_PIECE;
     if dims.contains(&(shape.len() - 1)) { Some(1) } else { STITCHED_COUNTS.into_iter().find(fits) }

@@ -37,6 +37,8 @@ const MAX_READS: usize = 128;
 const MAX_REPEATS: f64 = 16.0;
 /// The share of a large value that may be computed twice, such as its edge, so that the whole need not be stored.
 const SLIVER: f64 = 1.0 / 32.0;
+/// The same for a single instruction on a GPU, such as for the padding round a small image.
+const MARGIN: f64 = 0.7;
 /// The most places in the code that compute one value.
 const MAX_PLACES: usize = 16;
 /// Only so many of a value's latest demands are looked through for an equal one, which keeps the time linear.
@@ -261,7 +263,8 @@ impl<'p> Finder<'p> {
         let repeats = demands.iter().map(|demand| self.evaluations(demand, elements)).sum::<f64>() / elements as f64;
         let is_light = |light: &Light| !(light.only_beside_memory() && self.stays_in_registers(demands));
         let is_static = |demand: &Demand| demand.at.iter().all(|&index| self.indices.marks(index) & DYNAMIC == 0);
-        let once = if self.host && elements >= LARGE && demands.iter().all(is_static) { 1.0 + SLIVER } else { 1.0 };
+        let spare = if self.graph.has_tiles && op_cost(self.graph, op) == 1 { MARGIN } else { SLIVER };
+        let once = if self.host && elements >= LARGE && demands.iter().all(is_static) { 1.0 + spare } else { 1.0 };
         let is_cheap = repeats <= once || repeats <= MAX_REPEATS && self.light.get(&value).is_some_and(is_light);
         match op.kind {
             OpKind::DynamicSlice => true,

@@ -77,8 +77,8 @@ fn a_condition_bounds_a_carry() {
              }}"
         )
     };
-    check(&fill("and", 7), "convert while/2{compare compare and}{add reshape dynamic_update_slice}");
-    check(&fill("and", 8), "convert while/2{compare compare and}{reshape add unique_scatter}");
+    check(&fill("and", 7), "convert while/2{compare}{add reshape dynamic_update_slice}");
+    check(&fill("and", 8), "convert while/2{compare}{reshape add unique_scatter}");
     assert_eq!(count(&check_values(&fill("or", 7)), "scatter"), 1);
 }
 
