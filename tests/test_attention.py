@@ -179,11 +179,14 @@ def test_one_pass_forward_and_two_backward():
     [("causal", 44, 384, 384, 128), ("plain", 67, 200, 330, 96), ("causal", 3, 200, 200, 256)],
 )
 def test_tiles_that_two_warpgroups_share(name, heads, queries, keys, width):
-    """There are programs enough for tiles of 128 rows. One head is checked against XLA, and the others are its copies."""
+    """Enough programs for tiles of 128 rows. One head is checked against XLA, and the others are its copies."""
     function = with_gradient(SPELLINGS[name])
     args = [normal(1, length, 1, width, dtype="bfloat16", seed=k) for k, length in enumerate((queries, keys, keys))]
     want = on_xla(function, *(x.astype(np.float32) for x in args))
-    got = on_frit(function, *(np.repeat(x, heads, axis=2) for x in args))
+    args = [np.repeat(x, heads, axis=2) for x in args]
+    code = "".join(kernel.code for kernel in frit.explain(function, *args).kernels)
+    assert ("cp.async.bulk" in code) == (jax.devices()[0].compute_capability == "9.0")
+    got = on_frit(function, *args)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert (a == a[:, :, :1]).all()
         assert np.linalg.norm(a[:, :, :1].astype(np.float32) - b) <= TOLERANCES["bfloat16"] * np.linalg.norm(b)

@@ -79,6 +79,7 @@ def assert_attends(got, query, key, value, **options):
 def test_packed_sequences_attend_each_to_itself():
     query, key, value = (normal(2, 256, 2, 16, dtype="float16", seed=seed) for seed in range(3))
     offsets, lengths = np.array([[0, 70, 200, 256], [0, 31, 256, -1]], "i"), np.array([[70, 100, 56], [31, 9, -1]], "i")
+    query[1, 40:], key[0, 170:200], value[1, 40:] = np.nan, np.nan, np.nan
     packing = {"q_offsets": offsets, "kv_offsets": offsets, "q_seqlen": lengths, "kv_seqlen": lengths}
     options = {"scale": 0.25, "mask_type": cudnn.MaskType.CAUSAL, **packing}
     got = np.array(on_frit(lambda *args: cudnn.dot_product_attention(*args, **options), query, key, value))
@@ -100,16 +101,30 @@ def test_paged_attention_reads_only_what_its_tables_name():
         assert_attends(got[row], query[row], *(pages[table[row]].reshape(-1, 2, 16)[:length] for pages in (key, value)))
 
 
-def test_dropout_in_attention_has_one_mask_in_each_run():
-    @jax.jit
-    def weights_both_ways(value):
-        attend = jax.checkpoint(lambda v: cudnn.dot_product_attention(0 * value, 0 * value, v, dropout_rate=0.25))
-        forward, pull_back = jax.vjp(attend, value)
-        return forward[0, :, 0], pull_back(value)[0][0, :, 0].T
+@jax.checkpoint
+def dropped_weights(identity):
+    return cudnn.dot_product_attention(0 * identity, 0 * identity, identity, dropout_rate=0.25)
 
-    identity = jnp.eye(64, dtype="float16")[None, :, None]
-    (first, backward), (second, _) = (jax.device_get(weights_both_ways(identity)) for _ in range(2))
-    np.testing.assert_array_equal(first, backward)
+
+def weights_both_ways(identity):
+    forward, pull_back = jax.vjp(dropped_weights, identity)
+    return forward[0, :, 0], pull_back(identity)[0][0, :, 0].T
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        lambda f, x: zip(*map(f, x), strict=True),
+        lambda f, x: zip(*map(jax.jit(f), x), strict=True),
+        lambda f, x: jax.jit(jax.vmap(f))(x),
+        lambda f, x: lax.map(f, x),
+    ],
+    ids=["eager", "jit", "vmap", "scan"],
+)
+def test_dropout_in_attention_draws_a_mask_for_each_use_and_keeps_it_for_the_gradient(twice):
+    identities = jnp.stack([jnp.eye(64, dtype="float16")[None, :, None]] * 2)
+    (first, second), backward = map(np.array, twice(weights_both_ways, identities))
+    np.testing.assert_array_equal([first, second], backward)
     assert set(first.ravel()) == {0, np.float16(1 / 48)}
     assert np.mean(first == 0) == pytest.approx(0.25, abs=0.03)
     assert np.mean((first == 0) & (second == 0)) == pytest.approx(0.25**2, abs=0.02)

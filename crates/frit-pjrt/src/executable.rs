@@ -1,7 +1,7 @@
 //! Compiling programs, and what can be asked about the result.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use frit_compile::{Compiled, Work};
@@ -28,8 +28,6 @@ pub struct Loaded {
     pub fingerprint: String,
     pub assignment: Vec<u8>,
     pub donated: Vec<bool>,
-    /// How often it has run, if the program takes that as its last argument.
-    pub runs: Option<AtomicU32>,
     pub param_memories: Memories,
     pub result_memories: Memories,
     pub results: Vec<Arc<Shape>>,
@@ -196,7 +194,7 @@ fn load(client: &Client, source: Source) -> Result<Executable> {
     let (device, mut settings) = (client.device(source.device)?.clone(), client.settings.clone());
     source.overrides.iter().try_for_each(|(key, value)| settings.set_option(key, value))?;
     let start = std::time::Instant::now();
-    let Imported { program, counts_runs, donated, token_results, param_memories, result_memories } =
+    let Imported { program, donated, token_results, param_memories, result_memories } =
         frit_stablehlo::import(&source.module)?;
     let import_time = start.elapsed();
     let shape = |(&value, is_token)| Arc::new(Shape::new(program.types[value].clone(), is_token));
@@ -211,7 +209,6 @@ fn load(client: &Client, source: Source) -> Result<Executable> {
         assignment: options::device_assignment(device.found.id),
         device,
         donated,
-        runs: counts_runs.then(AtomicU32::default),
         param_memories: Memories::new(&param_memories)?,
         result_memories: Memories::new(&result_memories)?,
         result_types: results.iter().map(|shape| shape.element_type).collect(),

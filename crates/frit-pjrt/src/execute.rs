@@ -3,7 +3,6 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::Ordering;
 
 use frit_runtime::Callbacks;
 use frit_types::{Error, Result};
@@ -46,7 +45,7 @@ pub fn execute(args: &mut Execute) -> Result<()> {
 }
 
 fn run(args: &mut Execute) -> Result<()> {
-    let Loaded { compiled, device, donated, runs, results, result_memories, .. } = &**args.executable;
+    let Loaded { compiled, device, donated, results, result_memories, .. } = &**args.executable;
     let name = &compiled.build.input.name;
     if args.executable.is_deleted() {
         return Err(Error::Invalid(format!("the executable {name} has been deleted")));
@@ -60,7 +59,7 @@ fn run(args: &mut Execute) -> Result<()> {
     // SAFETY: Each list holds `arguments` buffers.
     let arguments = unsafe { Slice::from_raw(arguments, args.arguments) };
     let schedule = compiled.executable.schedule();
-    let count = schedule.params.len() - usize::from(runs.is_some());
+    let count = schedule.params.len();
     if arguments.len() != count {
         return Err(Error::Invalid(format!("{name} takes {count} arguments, not {}", arguments.len())));
     }
@@ -80,9 +79,6 @@ fn run(args: &mut Execute) -> Result<()> {
         }
         let data = argument.data()?;
         inputs.push(if argument.kind == Kind::Device { data } else { memory::bring(data, pool)? });
-    }
-    if let Some(runs) = runs {
-        inputs.push(pool.upload(&runs.fetch_add(1, Ordering::Relaxed).to_le_bytes())?);
     }
     // This leaves `inputs` with the only reference to a donated buffer, unless another array shares its memory.
     (0..arguments.len()).filter(|&position| is_donated(position)).for_each(|position| arguments[position].delete());

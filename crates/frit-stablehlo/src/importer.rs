@@ -37,8 +37,6 @@ pub struct Importer<'a> {
     literals: FxHashMap<AttrId, Literal>,
     /// Scalar `i32` constants, which may decide a `case`.
     indices: FxHashMap<Value, i32>,
-    /// What `frit.run_number` gives, if the program calls it.
-    run_number: Option<Value>,
     /// Each thing once, with the first place that is known to use it.
     unsupported: Vec<(String, Loc)>,
 }
@@ -53,14 +51,12 @@ impl<'a> Importer<'a> {
             types: vec![None; tables.types.len()],
             literals: FxHashMap::default(),
             indices: FxHashMap::default(),
-            run_number: None,
             unsupported: Vec::new(),
         }
     }
 
     /// The program of a function that declares the given results.
-    /// Also tells whether the last parameter is the run's number.
-    pub fn run(mut self, main: &'a Op<'a>, results: &[TypeId]) -> Result<(Program, bool)> {
+    pub fn run(mut self, main: &'a Op<'a>, results: &[TypeId]) -> Result<Program> {
         self.size(body(main)?, &mut FxHashMap::default(), 0)?;
         let body = self.region(body(main)?, &mut Vec::new(), Path::default(), Loc::default());
         // Stand-ins can cause errors of their own, so what is unsupported comes first.
@@ -75,11 +71,10 @@ impl<'a> Importer<'a> {
                  `with jax.default_device(jax.devices(\"cpu\")[0])`."
             )));
         }
-        let mut body = body?;
-        body.params.extend(self.run_number);
+        let body = body?;
         let declared = self.array_types(results, Loc::default())?;
         self.check_types(&body.results, &declared, "main")?;
-        Ok((Program { body, locations: Arc::new(self.locator.locations), ..self.program }, self.run_number.is_some()))
+        Ok(Program { body, locations: Arc::new(self.locator.locations), ..self.program })
     }
 
     fn note(&mut self, what: &str, loc: Loc) {
@@ -192,9 +187,6 @@ impl<'a> Importer<'a> {
                 return Err(damaged("a call has the wrong number of arguments"));
             }
             self.block(callee, &operands, &mut Vec::new(), Path { call: loc, ..path }, out)?
-        } else if self.is_run_number(op)? {
-            let types = &mut self.program.types;
-            Values::from_elem(*self.run_number.get_or_insert_with(|| types.push(ArrayType::scalar(DType::U32))), 1)
         } else if let Some(branch) = self.decided_branch(op, &operands) {
             let mut empty = Vec::new();
             self.block(branch, &[], if op.isolated { &mut empty } else { scope }, path, out)?
@@ -257,12 +249,6 @@ impl<'a> Importer<'a> {
         let ("vhlo", "custom_call_v1" | "custom_call_v2") = (op.dialect, op.name) else { return Ok(Vec::new()) };
         let [_api_version, _config, _target, called] = op.attrs()?;
         self.tables.array(called)?.into_iter().map(|symbol| self.function(symbol)).collect()
-    }
-
-    fn is_run_number(&self, op: &Op<'_>) -> Result<bool> {
-        let ("vhlo", "custom_call_v1" | "custom_call_v2") = (op.dialect, op.name) else { return Ok(false) };
-        let [_api_version, _config, target] = op.attrs()?;
-        Ok(self.tables.string(target)? == b"frit.run_number")
     }
 
     fn function(&self, symbol: AttrId) -> Result<&'a Block<'a>> {

@@ -24,8 +24,6 @@ use crate::importer::{Functions, Importer};
 #[derive(Clone, Debug)]
 pub struct Imported {
     pub program: Program,
-    /// Whether the program has a further parameter after the caller's: how often it has run before, as a `u32`.
-    pub counts_runs: bool,
     /// For each parameter, whether the caller gives up its buffer.
     pub donated: Vec<bool>,
     /// For each result, whether it is a token. In the program, tokens are arrays of type `bool[0]`.
@@ -48,7 +46,7 @@ pub fn import(bytes: &[u8]) -> Result<Imported> {
     let [param_attributes, signature, result_attributes] = main.attrs()?;
     let results = tables.function_results(tables.held_type(signature)?)?;
 
-    let (mut program, counts_runs) = Importer::new(&tables, &functions).run(main, &results)?;
+    let mut program = Importer::new(&tables, &functions).run(main, &results)?;
     program.name = module_name(&tables, &module)?;
     frit_ir::verify(&program).map_err(|error| match error {
         Error::Invalid(why) | Error::Bug(why) => Error::Invalid(format!("the program is not valid StableHLO: {why}")),
@@ -61,9 +59,9 @@ pub fn import(bytes: &[u8]) -> Result<Imported> {
         *donated = is_donated(&tables, attributes)?;
     }
     let token_results = results.into_iter().map(|ty| tables.is_token(ty)).collect::<Result<_>>()?;
-    let param_memories = memories(&tables, param_attributes, program.body.params.len() - usize::from(counts_runs))?;
+    let param_memories = memories(&tables, param_attributes, program.body.params.len())?;
     let result_memories = memories(&tables, result_attributes, program.body.results.len())?;
-    Ok(Imported { program, counts_runs, donated, token_results, param_memories, result_memories })
+    Ok(Imported { program, donated, token_results, param_memories, result_memories })
 }
 
 fn memories(tables: &Tables<'_>, attributes: AttrId, count: usize) -> Result<Vec<Option<String>>> {

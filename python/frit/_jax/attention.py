@@ -6,27 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src import core, dispatch
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
-from jax._src.interpreters import mlir
 
-from frit._jax import PLATFORM, custom_call, wrap
+from frit._jax import stateful, wrap
 
 # With these, the gradient's matmuls have 16-bit operands too, as cuDNN's do.
 _ALGORITHMS = {
     "bfloat16": jax.lax.DotAlgorithmPreset.BF16_BF16_F32,
     "float16": jax.lax.DotAlgorithmPreset.F16_F16_F32,
 }
-# How often the compiled program has run before. It is the same all through a run, so a mask that is computed again for a
-# gradient is the same too.
-_run_number = core.Primitive("run_number")
 
 
 @functools.cache
 def install() -> None:
-    _run_number.def_impl(functools.partial(dispatch.apply_primitive, _run_number))
-    _run_number.def_abstract_eval(lambda: core.ShapedArray((), jnp.dtype("uint32")))
-    mlir.register_lowering(_run_number, lambda ctx: custom_call(ctx, "run_number", []), platform=PLATFORM)
     # Only what `_attention` replaces reads the version.
     wrap(cudnn, "check_cudnn_version", lambda _: None)
     # The versions of JAX differ in the parameters.
@@ -64,8 +56,23 @@ def _attention(
     if heads_first:
         query, key, value = (jnp.swapaxes(array, 1, 2) for array in (query, key, value))
     if is_paged := page_table_k.size > 0:
-        key, value = _gathered(key, page_table_k, kv_seqlen), _gathered(value, page_table_v, kv_seqlen)
+        key, value = _gathered(key, page_table_k), _gathered(value, page_table_v)
     (batch, targets, heads, width), (_, sources, key_heads, _) = query.shape, key.shape
+    target, source = jnp.arange(targets).reshape(1, 1, -1, 1), jnp.arange(sources).reshape(1, 1, 1, -1)
+    conditions = []
+    if q_offsets.size > 0:
+        (own, target), (other, source) = (
+            _unpacked(target, q_offsets, q_seqlen),
+            _unpacked(source, kv_offsets, kv_seqlen),
+        )
+        conditions += [own >= 0, other >= 0, own == other]
+    elif is_paged or cudnn.has_padding(mask_type):
+        conditions += [target < q_seqlen.reshape(-1, 1, 1, 1), source < kv_seqlen.reshape(-1, 1, 1, 1)]
+    if conditions:
+        # Padding may hold anything, and a weight of zero would not hide a NaN.
+        query = jnp.where(conditions[0].reshape(batch, -1, 1, 1), query, 0)
+        key, value = (jnp.where(conditions[1].reshape(batch, -1, 1, 1), array, 0) for array in (key, value))
+
     grouped = query.reshape(batch, targets, key_heads, heads // key_heads, width)
     precision = _ALGORITHMS.get(query.dtype.name)
     logits = jnp.einsum("btkgh,bskh->bkgts", grouped, key, precision=precision, preferred_element_type=jnp.float32)
@@ -74,16 +81,6 @@ def _attention(
     if has_bias:
         logits += bias.astype(jnp.float32)
 
-    target, source = jnp.arange(targets).reshape(1, 1, -1, 1), jnp.arange(sources).reshape(1, 1, 1, -1)
-    conditions = []
-    if q_offsets.size > 0:
-        (own, target), (other, source) = (
-            _unpacked(target, q_offsets, q_seqlen),
-            _unpacked(source, kv_offsets, kv_seqlen),
-        )
-        conditions += [own == other, own >= 0]
-    elif is_paged or cudnn.has_padding(mask_type):
-        conditions += [target < q_seqlen.reshape(-1, 1, 1, 1), source < kv_seqlen.reshape(-1, 1, 1, 1)]
     may_see_nothing = bool(conditions) or targets > sources
     if mask_type in (cudnn.MaskType.CAUSAL, cudnn.MaskType.PADDING_CAUSAL) or sliding_window_length:
         conditions.append(source <= target)
@@ -96,11 +93,8 @@ def _attention(
     # A query that sees no key gives zeros.
     weights = jax.nn.softmax(logits, where=visible)
     if dropout_rate:
-        # As under XLA, each run draws another mask.
-        draw = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), _run_number.bind())
-        weights = jnp.where(
-            jax.random.bernoulli(draw, 1 - dropout_rate, weights.shape), weights / (1 - dropout_rate), 0
-        )
+        kept = jax.random.bernoulli(stateful.fresh_key(seed, query), 1 - dropout_rate, weights.shape)
+        weights = jnp.where(kept, weights * (1 / (1 - dropout_rate) if dropout_rate < 1 else 0), 0)
 
     weights = weights.astype(value.dtype).reshape(batch, key_heads, heads // key_heads, targets, sources)
     result = jnp.einsum("bkgts,bskh->btkgh", weights, value).reshape(batch, targets, heads, -1)
@@ -111,10 +105,9 @@ def _attention(
     return result
 
 
-def _gathered(pages: jax.Array, table: jax.Array, lengths: jax.Array) -> jax.Array:
-    """Each sequence's pages in a row. Past its length they may hold anything, and are taken for zeros."""
-    rows = pages[table[:, 0, :, 0]].reshape(len(table), -1, *pages.shape[2:])
-    return jnp.where((jnp.arange(rows.shape[1]) < lengths[:, None])[..., None, None], rows, 0)
+def _gathered(pages: jax.Array, table: jax.Array) -> jax.Array:
+    """Each sequence's pages in a row."""
+    return jnp.asarray(pages)[table[:, 0, :, 0]].reshape(len(table), -1, *pages.shape[2:])
 
 
 def _unpacked(places: jax.Array, offsets: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,13 +1,14 @@
-"""``lax.rng_uniform``, the one generator that has no key. The host counts its draws, and the count is the key."""
+"""Generators that have no key: ``lax.rng_uniform`` and cuDNN's dropout. The host's count of draws is the key."""
 
+import functools
 import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import callback, core
-from jax._src.interpreters import mlir
+from jax._src import callback, core, dispatch, effects
+from jax._src.interpreters import batching, mlir
 from jax._src.lax import lax
 from jax._src.lib.mlir import ir
 
@@ -17,7 +18,43 @@ _KEY = core.ShapedArray((2,), np.dtype(np.uint32))
 _draws = itertools.count()
 
 
+class _Draw(effects.Effect):
+    """JAX saves the result of what has an effect. A gradient that drew again would be that of another mask."""
+
+
+_draw, _DRAWS = core.Primitive("draw"), frozenset([_Draw()])
+
+
+def fresh_key(seed: int, data: jax.Array) -> jax.Array:
+    """A new key each time that it runs, and for each instance of a ``vmap`` of the data."""
+    words = _draw.bind(jax.lax.stop_gradient(data).ravel()[:0], instances=())
+    return jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), seed)
+
+
+def _batch(args: Any, dims: Any, *, instances: tuple[int, ...]) -> tuple[jax.Array, int]:
+    return _draw.bind(*args, instances=(args[0].shape[dims[0]], *instances)), 0
+
+
+def _lower_draw(ctx: mlir.LoweringRuleContext, _: ir.Value, *, instances: tuple[int, ...]) -> Any:
+    def next_keys() -> list[np.ndarray]:
+        return [np.array([_next_key() for _ in np.ndindex(instances)], np.uint32).reshape(*instances, 2)]
+
+    avals: Any = ctx.avals_out
+    return callback.emit_python_callback(ctx, next_keys, None, [], [], avals, has_side_effect=True)[0]
+
+
 def install() -> None:
+    for allowed in (
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.remat_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+    ):
+        allowed.add_type(_Draw)
+    _draw.def_impl(functools.partial(dispatch.apply_primitive, _draw))
+    _draw.def_effectful_abstract_eval(lambda _, instances: (_KEY.update(shape=(*instances, 2)), _DRAWS))
+    batching.primitive_batchers[_draw] = _batch
+    mlir.register_lowering(_draw, _lower_draw, platform=PLATFORM, cacheable=False)
     mlir.register_lowering(lax.rng_uniform_p, _lower, platform=PLATFORM, cacheable=False)
 
 

@@ -3,7 +3,8 @@
 //! Lowering copies a tile, waits, and multiplies. Where a loop does that and the copies depend on its counters alone,
 //! the tile gets several *buffers*, which the iterations take in turn. An iteration then waits for its own copies,
 //! passes one barrier, and starts those of a later iteration into the buffer that the iteration before it used. Copies
-//! for an iteration that will not run read nothing.
+//! for an iteration that fails the test read nothing. One past the exit may pass it again, which does no harm, since
+//! lowering keeps every address in bounds whatever the counters hold.
 //!
 //! Boxes need no barrier of the block, so its warpgroups may drift apart. Each buffer has two [mbarriers](super::mbarriers)
 //! instead: all warps wait for one to say that it is *full*, and the producer for the other to say that it is *empty*.
