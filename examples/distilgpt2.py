@@ -38,7 +38,8 @@ def forward(weights: Weights, cache: Cache, tokens: jax.Array, start: jax.Array 
         return jnp.matmul(x, weights[f"{name}.weight"]) + jnp.asarray(weights[f"{name}.bias"])
 
     def norm(x: jax.Array, name: str) -> jax.Array:
-        scaled = jax.nn.standardize(x, epsilon=1e-5, algorithm="stable") * weights[f"{name}.weight"]
+        centred = x - x.mean(-1, keepdims=True)
+        scaled = centred * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5) * weights[f"{name}.weight"]
         return jnp.add(scaled, weights[f"{name}.bias"])
 
     positions, updated = start + jnp.arange(len(tokens)), []
