@@ -201,7 +201,10 @@ impl<'a, 'p> Instance<'a, 'p> {
         let start = (0..=dims.start).rfind(is_full).unwrap_or(0);
         let from = |start: usize| Distribution::along(shape, start..dims.end, *lanes, 1, self.run);
         // What goes through memory anyway takes in further dimensions, if its accesses are then wider.
-        let is_rolled = !self.strategy.lanes_follow_memory && dims.end == shape.len() && *lanes > 1 && from(start).slots() > MAX_SLOTS;
+        let is_rolled = !self.strategy.lanes_follow_memory
+            && dims.end == shape.len()
+            && *lanes > 1
+            && from(start).slots() > MAX_SLOTS;
         let wider = (0..=start).rev().filter(|_| is_rolled).map(from).find(|wider| wider.run == self.run);
         self.inherited(shape).or(wider).unwrap_or_else(|| from(start))
     }

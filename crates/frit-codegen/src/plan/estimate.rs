@@ -253,7 +253,8 @@ impl Estimator<'_> {
             };
             if is_streamed && !self.tally.has_loop && self.layout.group > self.target.warp as usize {
                 // Each block that has a part of a sector fetches all of it.
-                let (bytes, rows) = (usize::from(access.bytes), self.layout.count(access.distinct) / walk.kept().max(1));
+                let (bytes, rows) =
+                    (usize::from(access.bytes), self.layout.count(access.distinct) / walk.kept().max(1));
                 let unused = SECTOR_BYTES.saturating_sub(bytes * walk.kept());
                 sums.traffic += runs * (unused * rows * self.instances) as f64;
             }
@@ -321,9 +322,12 @@ impl Estimator<'_> {
         };
         let Sums { code, scattered, atomics, queue, .. } = sums;
         let handicap = if tally.has_loop { layout.handicap(axes, tally.has_programs.then_some(code)) } else { 1.0 };
-        let is_alone = tally.streams_columns() && 2 * block_threads * STREAMING_REGISTERS > target.processor_registers as usize;
+        let is_alone =
+            tally.streams_columns() && 2 * block_threads * STREAMING_REGISTERS > target.processor_registers as usize;
         let gaps = if is_alone { demand.blocks.div_ceil(target.processors as usize) - 1 } else { 0 };
-        let time = target.costs.launch * (1 + gaps) as f64 + price(code, target) + roofline::running_time(&demand, target) * handicap;
+        let time = target.costs.launch * (1 + gaps) as f64
+            + price(code, target)
+            + roofline::running_time(&demand, target) * handicap;
         // Every plan has the same atomics, though only those on a buffer are counted, so only their spread decides.
         let demand = Demand { atomics, queue, ..demand };
         Estimate { time, demand, scattered, code, work: threads as f64 * instructions, registers: values }

@@ -86,7 +86,9 @@ pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
     let graph = Graph::new(program, &splits, Default::default());
     program.body.walk(&mut |op| by_rows.extend(runs_along_rows(&graph, op)));
     let mut siblings = FxHashMap::<_, usize>::default();
-    program.body.walk(&mut |op| column_sources(&graph, op).into_iter().for_each(|source| *siblings.entry(source).or_default() += 1));
+    program.body.walk(&mut |op| {
+        column_sources(&graph, op).into_iter().for_each(|source| *siblings.entry(source).or_default() += 1)
+    });
     program.body.walk(&mut |op| {
         let has_sibling = has_tiles && column_sources(&graph, op).iter().any(|source| siblings[source] > 1);
         if let Some(rows) = stitched_rows(&graph, op, &by_rows, has_sibling) {
@@ -149,7 +151,9 @@ fn column_sources(graph: &Graph, op: &Op) -> FxHashSet<Value> {
     while let Some(value) = pending.pop() {
         let source = graph.definition(value);
         if source.is_none_or(|source| !is_view(&source.kind)) && seen.len() < MAX_OUTER_OPS && seen.insert(value) {
-            pending.extend(source.filter(|source| source.kind.is_elementwise()).into_iter().flat_map(|source| &source.operands));
+            pending.extend(
+                source.filter(|source| source.kind.is_elementwise()).into_iter().flat_map(|source| &source.operands),
+            );
         }
     }
     seen
