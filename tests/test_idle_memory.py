@@ -42,11 +42,11 @@ for result in before + [steps(live) for _ in range(5)]:
 
 def test_the_constants_of_a_loaded_program_leave_and_return():
     run("""
-table = np.arange(5 << 20, dtype=np.int32)
+table = np.random.default_rng(0).integers(1000, size=5 << 20, dtype=np.int32)
 look_up = jax.jit(lambda i: jnp.asarray(table)[i]).lower(0).compile()
-assert int(look_up(77)) == 77
+assert int(look_up(77)) == table[77]
 assert held() >= 20 and falls_below(1), held()
-assert int(look_up(5_000_000)) == 5_000_000
+assert int(look_up(5_000_000)) == table[5_000_000]
 """)
 
 

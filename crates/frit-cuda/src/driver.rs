@@ -6,11 +6,11 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 
+use frit_kernel::TensorMap;
 use frit_types::{Error, Result};
 use libloading::Library;
 
 use crate::release::Release;
-use crate::tensor_map::Descriptor;
 
 /// A context, stream, event, module, function, graph or node.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -140,6 +140,10 @@ pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_WITHOUT_TIMING: c_uint = 2;
 pub const CAPTURE_MODE_RELAXED: c_int = 2;
 pub const NOT_CAPTURING: c_int = 0;
+
+/// `CUtensorMap`.
+#[repr(C, align(128))]
+pub struct Descriptor(pub [u64; TensorMap::BYTES / 8]);
 
 type EncodeTensorMap = unsafe extern "C" fn(
     *mut Descriptor,

@@ -8,12 +8,8 @@ use frit_kernel::TensorMap;
 use frit_runtime::DevicePtr;
 use frit_types::{Error, Result};
 
-use crate::driver::Driver;
+use crate::driver::{Descriptor, Driver};
 use crate::queue::Queue;
-
-/// `CUtensorMap`.
-#[repr(C, align(128))]
-pub struct Descriptor(pub [u64; TensorMap::BYTES / 8]);
 
 const UINT16: c_int = 1;
 const NOT_INTERLEAVED: c_int = 0;
