@@ -167,9 +167,9 @@ def test_a_masked_write_back_is_skipped_at_any_wide_index(x64, index):
 
 
 @on_a_gpu
-def test_a_note_names_the_sort_that_keeps_a_loop_on_the_host():
+def test_a_note_names_the_sort_that_divides_a_loop_into_phases():
     def step(_, x):
         return lax.cond(x[0] > 0, jnp.sort, jnp.sin, x)
 
     notes = frit.explain(lambda x: lax.fori_loop(0, 1000, step, x), f32(20000)).notes
-    assert notes and all("it holds a kernel of a long sort" in note for note in notes)
+    assert "one kernel of phases, because it holds a kernel of a long sort" in notes[0]
