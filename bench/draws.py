@@ -21,6 +21,8 @@ NUMBERS = (*FLOATS, "int32", "int8")
 ANY = (*NUMBERS, "uint8", "int16", "bool", "complex64")
 # Normal draws repeat with this period, a prime, since fresh ones would take longer to make than all the rest.
 POOL = 1_000_003
+# The largest array has about 2^n elements, with n between these.
+SMALL, FULL = (15, 21), (20, 25)
 
 
 @dataclass
@@ -48,9 +50,9 @@ def next_prime(n: int) -> int:
 
 
 class Draw:
-    def __init__(self, seed: int, full: bool) -> None:
+    def __init__(self, seed: int, powers: tuple[int, int]) -> None:
         self.rng = np.random.default_rng(seed)
-        self.elements = 2 ** self.rng.uniform(*((20, 25) if full else (15, 21)))
+        self.elements = 2 ** self.rng.uniform(*powers)
 
     def choice[T](self, options: Sequence[T]) -> T:
         return options[int(self.rng.integers(len(options)))]
@@ -179,7 +181,9 @@ def reduce(d: Draw) -> Case:
 def normalise(d: Draw) -> Case:
     x = d.array(d.shape((2, 2, 3, 4)), d.choice(("float32", "float32", "bfloat16", "float64")))
     way, axis = d.choice(("softmax", "log_softmax", "standardize", "logsumexp")), d.choice((-1, d.axis(x.shape)))
-    return Case(f"{way} over {axis}", lambda x: getattr(jax.nn, way)(x, axis), (x,), 1e-3)
+    # A variance in 16 bits can cancel to nothing but rounding errors.
+    inner = jnp.promote_types(x.dtype, jnp.float32) if way == "standardize" else x.dtype
+    return Case(f"{way} over {axis}", lambda x: getattr(jax.nn, way)(x.astype(inner), axis).astype(x.dtype), (x,), 1e-3)
 
 
 @kind
@@ -331,9 +335,9 @@ def solve(d: Draw) -> Case:
     return Case(way, jnp.linalg.solve if way == "solve" else jsp.linalg.solve_triangular, (a, b), 1e-3)
 
 
-def draw(seed: int, full: bool) -> Case:
+def draw(seed: int, powers: tuple[int, int]) -> Case:
     name = kind_of(seed)
-    case = KINDS[name](Draw(seed, full))
+    case = KINDS[name](Draw(seed, powers))
     types = [f"{arg.dtype}{list(arg.shape)}".replace(" ", "") for arg in case.args]
     case.name = f"{name}: {case.name}, of {' '.join(types[:3])}{f' and {len(types) - 3} more' * (len(types) > 3)}"
     return case

@@ -59,7 +59,7 @@ def disagreement(outputs: Any, references: Any, tolerance: float) -> str:
 
 
 def prepare(seed: int, base: str, full: bool) -> Pair:
-    case = draws.draw(seed, full)
+    case = draws.draw(seed, draws.FULL if full else draws.SMALL)
     pair, outputs = Pair(f"{seed} {case.name}", []), []
     for platform in (base, "frit"):
         try:

@@ -347,3 +347,35 @@ def test_a_solve_is_exact_where_substitution_is(libraries, lower):
     x = on_frit(solve, a[:, order, order], b[:, order], frit_libraries=libraries)[:, order]
     np.testing.assert_array_equal(x[..., 0], 1)
     np.testing.assert_array_equal(x[:, :200, 1], 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize("shape", [(256,), (3, 301), (2500,)])
+def test_long_tridiagonal_systems_that_need_pivots_have_small_residuals(shape, dtype, x64):
+    below, on, above = (numbers(*shape, dtype=dtype, seed=seed) for seed in range(3))
+    on[..., ::3] = 0
+    on[..., 1::7] *= 1e-6
+    b = numbers(*shape, 2, dtype=dtype)
+    x = on_frit(lax.linalg.tridiagonal_solve, below, on, above, b).astype(np.complex128)
+    product = on[..., None] * x
+    product[..., 1:, :] += below[..., 1:, None] * x[..., :-1, :]
+    product[..., :-1, :] += above[..., :-1, None] * x[..., 1:, :]
+    assert np.abs(product - b).max() < 100 * np.finfo(dtype).eps * np.abs(x).max()
+
+
+@pytest.mark.parametrize("column", [0, 137, 599])
+def test_a_long_tridiagonal_system_with_a_column_of_zeros_gives_nan(column):
+    below, on, above = np.ones((3, 2, 600), np.float32) * np.float32([1, 4, 1])[:, None, None]
+    above[1, column - 1] = on[1, column] = below[1, (column + 1) % 600] = 0
+    x = on_frit(lax.linalg.tridiagonal_solve, below, on, above, np.ones((2, 600, 1), np.float32))
+    assert np.isfinite(x[0]).all() and np.isnan(x[1]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize("shape", [(140, 33), (33, 140)])
+def test_the_svd_of_an_oblong_matrix(shape, dtype):
+    a = numbers(*shape, dtype=dtype)
+    u, s, vh = on_frit(lambda a: jnp.linalg.svd(a, full_matrices=False), a)
+    np.testing.assert_allclose(s, np.linalg.svd(a, compute_uv=False), rtol=1e-5)
+    np.testing.assert_allclose(u * s @ vh, a, atol=1e-4)
+    np.testing.assert_allclose(u.conj().T @ u, np.eye(33), atol=1e-5)

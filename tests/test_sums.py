@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from support import on_frit, whole_numbers
+from support import normal, on_frit, whole_numbers
 
 IS_SIMULATED = os.environ["FRIT_DEVICE"] == "sim"
 # One chain of so many tenths is off by 2e-4, and by 1e-2.
@@ -263,3 +263,13 @@ def test_a_sum_that_leaves_its_loop_is_as_accurate_as_in_it():
         return lax.fori_loop(0, 1000, lambda _, c: (jnp.minimum(c[0], 1), c[1] + c[0].sum()), (x, 0.0))[1]
 
     assert_close(on_frit(run, tenths(20_000)), 2e7 * TENTH, 2e-5)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("shape", [(9001,), (2, 8200, 3), (700, 100)])
+def test_a_long_scan_with_a_formula_for_its_combiner(shape, reverse):
+    x, axis = normal(*shape), int(np.argmax(shape))
+    turned = np.flip(x, axis) if reverse else x
+    expected = np.logaddexp.accumulate(turned.astype(np.float64), axis)
+    got = on_frit(lambda x: jax.lax.cumlogsumexp(x, axis, reverse), x)
+    np.testing.assert_allclose(np.flip(got, axis) if reverse else got, expected, rtol=1e-5, atol=1e-5)

@@ -6,6 +6,7 @@
 //! element, or that four elements lie side by side.
 
 use cranelift_entity::{PrimaryMap, entity_impl};
+use num_integer::gcd;
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
@@ -233,7 +234,12 @@ impl Indices {
     /// `x` where that is in `0..size`, and elsewhere some other such index. Unlike a clamp, it keeps aligned runs
     /// together.
     pub fn somewhere(&mut self, x: Index, size: usize) -> Index {
-        let (range, run) = (self.range(x), gcd(gcd(self.step(x), size as i64), 16));
+        self.somewhere_in_runs(x, size, 16)
+    }
+
+    /// The same for runs that divide `longest`.
+    pub fn somewhere_in_runs(&mut self, x: Index, size: usize, longest: usize) -> Index {
+        let (range, run) = (self.range(x), gcd(gcd(self.step(x), size as i64), longest as i64));
         if 0 <= range.0 && range.1 < size as i64 {
             return x;
         }
@@ -338,10 +344,6 @@ impl Indices {
         });
         Index { sum, constant }
     }
-}
-
-fn gcd(a: i64, b: i64) -> i64 {
-    if a == 0 { b.abs() } else { gcd(b % a, a) }
 }
 
 #[cfg(test)]

@@ -76,6 +76,8 @@ pub enum Block {
     Given(usize),
     /// It is a [phase](crate::phases) of a kernel whose blocks have so many.
     Phase(usize),
+    /// The group is a block, and its instance is not the layout's but a tile of the fusion's [nests](crate::nest).
+    Nests,
 }
 
 impl Layout {
@@ -100,6 +102,7 @@ impl Layout {
         let (warp, most) = (target.warp as usize, target.max_block_threads as usize);
         match self.scope(target) {
             _ if let Block::Given(block) | Block::Phase(block) = self.block => block,
+            _ if self.block == Block::Nests => self.group,
             Scope::Grid => (self.group / grid_blocks(target)).max(BLOCK_WARPS * warp).min(most),
             _ if self.group > warp => self.group,
             _ => {

@@ -18,6 +18,7 @@ mod layout;
 mod lower;
 mod machine;
 mod masks;
+mod nest;
 mod passes;
 mod phases;
 mod plan;

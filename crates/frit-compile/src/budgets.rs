@@ -22,6 +22,8 @@ named_enum! {
         Values = "values",
         /// Attention with this many scores is streamed.
         Scores = "scores",
+        /// A kernel with this many results may be loop nests.
+        Nests = "nests",
     }
 }
 
@@ -61,6 +63,7 @@ impl Budgets {
             processors: self.cap(Budget::Processors, target.processors as usize).max(1) as u32,
             max_short_index: self.cap(Budget::Index, target.max_short_index),
             least_flash_scores: self.cap(Budget::Scores, target.least_flash_scores),
+            least_nest_elements: self.cap(Budget::Nests, target.least_nest_elements).max(1),
             ..target.clone()
         }
     }

@@ -79,6 +79,8 @@ impl<'a> Choices<'a> {
 fn pays(offer: &Offer, problem: &Problem, in_loop: bool, target: &Target) -> bool {
     let sizes = match (offer, problem) {
         (Offer::Routines { least_order, order_per_member, .. }, Problem::Routine(sized)) => {
+            let x: u32 = std::env::var("FRIT_X").map_or(0, |x| x.parse().unwrap());
+            if x & 32 != 0 { return true; }
             // Frit's kernels take no longer for more members until these fill the device, which iterative ones do
             // sooner.
             let filling = target.processors as usize / if sized.routine.is_iterative() { 4 } else { 1 };

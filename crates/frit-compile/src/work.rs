@@ -151,7 +151,8 @@ fn reach(kernel: &Kernel) -> [Vec<usize>; 2] {
             let (mem, cells) = match stmt {
                 Stmt::Load(regs, address) => (address.mem, [regs.len(), 0]),
                 Stmt::Store(address, regs) => (address.mem, [0, regs.len()]),
-                Stmt::Atomic(_, address, _) | Stmt::Exchange { address, .. } => (address.mem, [1, 1]),
+                Stmt::Atomic(_, address, regs) => (address.mem, [regs.len(); 2]),
+                Stmt::Exchange { address, .. } => (address.mem, [1, 1]),
                 Stmt::Copy(copy) => (copy.from.mem, [copy.cells, 0]),
                 Stmt::CopyTile(copy) => (copy.from.mem, [copy.from.lines * copy.from.width, 0]),
                 _ => {

@@ -13,12 +13,10 @@ use frit_runtime::{DevicePtr, Fence};
 use frit_types::{Error, Result};
 
 use crate::command::{Action, Batch};
+use crate::dependencies::MAX_COMMANDS;
 use crate::graph::Graphs;
 use crate::lock;
 use crate::queue::{Event, Queue};
-
-/// The card may be idle while a batch is recorded.
-const MAX_COMMANDS: usize = 128;
 
 /// A *lap* is the iterations of a loop that first reach this many commands, or this much estimated time.
 const LAP_COMMANDS: usize = 64;

@@ -32,14 +32,23 @@ pub struct Function {
     pub threads: u32,
     pub dynamic_shared: u32,
     pub cooperative: bool,
+    /// For each address. `None` if nothing may run beside it.
+    pub footprints: Option<Vec<Footprint>>,
     /// A rough guess.
     pub duration: Duration,
 }
 
+/// What a command touches from one of its addresses on.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Footprint {
+    pub bytes: usize,
+    pub writes: bool,
+}
+
 impl PartialEq for Function {
     fn eq(&self, other: &Self) -> bool {
-        (self.handle, self.blocks, self.threads, &self.sizes, &self.maps)
-            == (other.handle, other.blocks, other.threads, &other.sizes, &other.maps)
+        (self.handle, self.blocks, self.threads, &self.sizes, &self.maps, &self.footprints)
+            == (other.handle, other.blocks, other.threads, &other.sizes, &other.maps, &other.footprints)
     }
 }
 
@@ -125,7 +134,7 @@ impl Action {
     }
 }
 
-/// Commands that run in order.
+/// Commands that run as if in order.
 #[derive(Default)]
 pub struct Batch {
     pub actions: Vec<Action>,

@@ -12,7 +12,7 @@ use crate::driver::PINNED_AND_MAPPED;
 use crate::ptx::control::{FLAG_ADDRESS, RELAY};
 use crate::queue::Queue;
 
-/// Kernels in one stream never overlap, so they can all use the same. Modules may outlive their device, so it stays
+/// A cooperative kernel overlaps no other, so they can all use the same. Modules may outlive their device, so it stays
 /// allocated as long as the context.
 pub struct ControlBlock {
     pub address: DevicePtr,

@@ -4,6 +4,8 @@
 //! pool reuses memory in a short cycle, so the addresses mostly repeat too, and those that do get a graph of their own,
 //! or take over one that has fallen out of use.
 //! For any others the most similar graph is *patched*, which costs less than launching the commands that differ.
+//!
+//! A node waits only for those that it [conflicts](crate::dependencies) with, so independent kernels run side by side.
 
 #![allow(unsafe_code)]
 
@@ -16,6 +18,7 @@ use frit_types::Result;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::command::{Action, Batch};
+use crate::dependencies::{Commands, Order, conflicts, members};
 use crate::driver::{CopyNode, Handle, NodeAttribute, NodeAttributeValue};
 use crate::queue::Queue;
 
@@ -29,22 +32,24 @@ const PATIENCE: u64 = 32;
 const BUILDING: &str = "building a graph";
 const UPDATING: &str = "updating a graph";
 
-/// An instantiated chain of nodes.
+/// Instantiated nodes.
 struct Graph {
     queue: Arc<Queue>,
     /// The nodes belong to this, and name the parts of the instance.
     template: Handle,
     instance: Handle,
     nodes: Vec<Handle>,
+    order: Order,
     args: Vec<DevicePtr>,
     /// In uses of its shape.
     last_use: u64,
 }
 
 impl Graph {
-    fn build(queue: &Arc<Queue>, batch: &Batch) -> Result<Self> {
+    fn build(queue: &Arc<Queue>, batch: &Batch, conflicts: &[Commands]) -> Result<Self> {
         let (template, instance, nodes, last_use) = Default::default();
-        let mut graph = Self { queue: queue.clone(), template, instance, nodes, args: batch.args.clone(), last_use };
+        let (order, args) = (Order::of(conflicts), batch.args.clone());
+        let mut graph = Self { queue: queue.clone(), template, instance, nodes, order, args, last_use };
         // SAFETY: the pointer is to a local.
         queue.call(BUILDING, |driver| unsafe { (driver.create_graph)(&mut graph.template, 0) })?;
         batch.commands().try_for_each(|(action, args)| graph.append(action, args))?;
@@ -55,10 +60,11 @@ impl Graph {
 
     fn append(&mut self, action: &Action, args: &[DevicePtr]) -> Result<()> {
         let (queue, template, mut node) = (&self.queue, self.template, Handle::default());
-        let (after, count) = self.nodes.last().map_or((std::ptr::null(), 0), |last| (std::ptr::from_ref(last), 1));
+        let parents: Vec<Handle> = members(self.order.parents[self.nodes.len()]).map(|parent| self.nodes[parent]).collect();
+        let (after, count) = (parents.first().map_or(std::ptr::null(), |_| parents.as_ptr()), parents.len());
         match *action {
             Action::Launch(ref function) => function.with_node(queue, args, |params| {
-                // SAFETY: the template, its last node and the function are alive, and the driver copies the parameters.
+                // SAFETY: the template, its nodes and the function are alive, and the driver copies the parameters.
                 queue.call(BUILDING, |driver| unsafe {
                     (driver.add_kernel_node)(&mut node, template, after, count, params)
                 })
@@ -158,16 +164,25 @@ impl Shape {
         let (count, recurs) = (self.graphs.len(), self.misses.contains(&hash));
         self.misses.truncate(2 * GRAPHS_PER_SHAPE);
         self.misses.push_front(hash);
+        let mut conflicts = conflicts(batch);
         if count == 0 || recurs && count < GRAPHS_PER_SHAPE {
             tracing::trace!("building a graph of {} nodes", batch.actions.len());
-            self.graphs.push(Graph::build(queue, batch)?);
+            self.graphs.push(Graph::build(queue, batch, &conflicts)?);
             return Ok(count);
         }
         let unused = self.graphs.iter().position(|graph| recurs && self.uses - graph.last_use > PATIENCE);
         let nearest = || (0..count).min_by_key(|&graph| self.graphs[graph].differences(batch));
         let chosen = unused.or_else(nearest).expect("there is a graph");
-        tracing::trace!("patching a graph of {} nodes", batch.actions.len());
-        self.graphs[chosen].patch(batch)?;
+        let graph = &mut self.graphs[chosen];
+        if graph.order.separates(&conflicts) {
+            tracing::trace!("patching a graph of {} nodes", batch.actions.len());
+            graph.patch(batch)?;
+        } else {
+            // These addresses reuse memory in another way. A graph that only gains edges soon suits all that come.
+            tracing::trace!("building a graph of {} nodes with more edges", batch.actions.len());
+            conflicts.iter_mut().zip(&graph.order.ancestors).for_each(|(wanted, old)| *wanted |= old);
+            *graph = Graph::build(queue, batch, &conflicts)?;
+        }
         Ok(chosen)
     }
 }

@@ -8,6 +8,7 @@ mod card;
 mod command;
 mod context;
 mod control;
+mod dependencies;
 mod device;
 mod driver;
 mod graph;

@@ -15,7 +15,7 @@ use frit_types::{Error, Result};
 
 use crate::assembler::Assembler;
 use crate::batch::Batcher;
-use crate::command::{Action, Function};
+use crate::command::{Action, Footprint, Function};
 use crate::driver::{CompilerOption, FunctionAttribute, Handle};
 use crate::image::Resources;
 use crate::images;
@@ -91,6 +91,7 @@ impl CudaModule {
                 threads: kernel.block_threads,
                 dynamic_shared: dynamic_shared_bytes(kernel) as u32,
                 cooperative: kernel.is_cooperative(),
+                footprints: footprints(kernel),
                 duration: duration(kernel, target),
             };
             let measured = self.prepare(&function, target)?;
@@ -174,6 +175,18 @@ impl CudaModule {
             resident_blocks: each as u32,
         })
     }
+}
+
+/// Grid barriers share one counter, and a table hides its addresses.
+fn footprints(kernel: &Kernel) -> Option<Vec<Footprint>> {
+    let mut found = vec![Footprint::default(); kernel.params];
+    for memory in kernel.mems.values() {
+        if let Space::Global { param, writable } = memory.space {
+            found[param] = Footprint { bytes: found[param].bytes.max(memory.bytes()), writes: found[param].writes || writable };
+        }
+    }
+    let x: u32 = std::env::var("FRIT_X").map_or(0, |x| x.parse().unwrap());
+    (!kernel.is_cooperative() && !kernel.takes_table && x & 8 == 0).then_some(found)
 }
 
 /// A rough time for the kernel's instructions, whether the whole card or a single thread's pace limits them.

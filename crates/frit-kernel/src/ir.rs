@@ -249,8 +249,9 @@ pub enum Stmt {
     Load(Regs, Address),
     /// Writes consecutive cells, with the same limits.
     Store(Address, Regs),
-    /// Combines a value into a cell of global or shared memory, indivisibly and in no particular order.
-    Atomic(Atomic, Address, Reg),
+    /// Combines values into cells of global or shared memory, each indivisibly and in no particular order. There are
+    /// several, with the limits of a store, only in the sums of [`Target::atomic_cells`](crate::Target::atomic_cells).
+    Atomic(Atomic, Address, Regs),
     /// Changes a cell of global memory indivisibly, and gives what it held. It acquires and releases for the whole
     /// device.
     Exchange {
@@ -332,8 +333,9 @@ impl Stmt {
             Self::Let(_, expr) => expr.operands(),
             Self::Set(_, value) => smallvec![*value],
             Self::Load(_, address) | Self::LoadMatrices { address, .. } => smallvec![address.index],
-            Self::Store(address, values) => values.iter().copied().chain([address.index]).collect(),
-            Self::Atomic(_, address, value) => smallvec![address.index, *value],
+            Self::Store(address, values) | Self::Atomic(_, address, values) => {
+                values.iter().copied().chain([address.index]).collect()
+            }
             Self::Shuffle { value, lane, .. } => smallvec![*value, *lane],
             Self::Exchange { how: Exchange::IfEqual(expected), address, value, .. } => {
                 smallvec![address.index, *value, *expected]
@@ -368,10 +370,9 @@ impl Stmt {
         let rename = |reg: &mut Reg| *reg = new(*reg);
         match self {
             Self::Let(to, expr) => (*to, *expr) = (new(*to), expr.map(&new)),
-            Self::Load(regs, address) | Self::Store(address, regs) | Self::LoadMatrices { to: regs, address, .. } => {
+            Self::Load(regs, address) | Self::Store(address, regs) | Self::Atomic(_, address, regs) | Self::LoadMatrices { to: regs, address, .. } => {
                 regs.iter_mut().chain([&mut address.index]).for_each(rename)
             }
-            Self::Atomic(_, address, value) => [&mut address.index, value].into_iter().for_each(rename),
             Self::Shuffle { to, value, lane, .. } => [to, value, lane].into_iter().for_each(rename),
             Self::Set(_, reg) | Self::If { condition: reg, .. } | Self::Loop { condition: reg, .. } => rename(reg),
             Self::Exchange { to, how, address, value } => {

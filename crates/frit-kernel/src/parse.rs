@@ -125,8 +125,8 @@ impl Parser<'_, '_> {
     fn stmt(&mut self) -> Result<Stmt> {
         Ok(match self.lexer.peek() {
             "atomic" => {
-                let (op, address, value) = self.skip("atomic")?.atomic()?;
-                Stmt::Atomic(op, address, value)
+                let op = self.skip("atomic")?.lexer.read("an atomic operation", Atomic::from_name)?;
+                Stmt::Atomic(op, self.address()?, self.skip(",")?.regs()?)
             }
             "copy" => Stmt::Copy(AsyncCopy {
                 to: self.skip("copy")?.address()?,

@@ -95,7 +95,7 @@ impl Display for Stmt {
             Self::Set(var, value) => write!(f, "{var} <- {value}"),
             Self::Load(to, address) => write!(f, "{} = {address}", List(to)),
             Self::Store(address, values) => write!(f, "{address} <- {}", List(values)),
-            Self::Atomic(op, address, value) => write!(f, "atomic {op} {address}, {value}"),
+            Self::Atomic(op, address, values) => write!(f, "atomic {op} {address}, {}", List(values)),
             Self::Shuffle { to, value, lane, width } => write!(f, "{to} = shuffle {value}, lane {lane} of {width}"),
             Self::Exchange { to, how: Exchange::Combine(op), address, value } => {
                 write!(f, "{to} = atomic {op} {address}, {value}")

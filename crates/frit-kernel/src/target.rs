@@ -4,6 +4,8 @@ use std::fmt;
 
 use frit_types::Library;
 
+use crate::Cell;
+
 /// A GPU's memory is read and written in pieces of this size.
 pub const SECTOR_BYTES: usize = 32;
 
@@ -68,6 +70,9 @@ pub struct Target {
     pub tensor_cores: Option<TensorCores>,
     /// From this many scores on, attention is computed without storing them.
     pub least_flash_scores: usize,
+    /// From this many results on, a kernel without reductions may be tiled as loop nests. A smaller one takes about as
+    /// long as its launch under any layout.
+    pub least_nest_elements: usize,
     /// The libraries that work in its memory, where they are installed.
     pub libraries: &'static [Offer],
     pub costs: Costs,
@@ -177,6 +182,11 @@ impl Target {
         self.tensor_cores.is_some_and(|units| units.warpgroup.is_some())
     }
 
+    /// The most consecutive cells of global memory that one atomic adds to.
+    pub fn atomic_cells(&self, cell: Cell) -> usize {
+        if cell == Cell::F32 && self.architecture.capability() >= Some(90) { 4 } else { 1 }
+    }
+
     /// An NVIDIA GPU of compute capability `sm / 10`, with the size of a typical card of that generation.
     pub fn nvidia(sm: u32) -> Self {
         let (processors, processor_threads, shared_kib, [own_kib, common_mib], bandwidth) = match sm {
@@ -207,6 +217,7 @@ impl Target {
             grid_barriers: true,
             special_functions: true,
             least_flash_scores: 1 << 16,
+            least_nest_elements: 1 << 17,
             fragment: Some(Fragment { rows: 16, columns: 8 }),
             tensor_cores: (sm >= 80).then_some(TensorCores {
                 warpgroup: (sm == 90).then_some(4),
@@ -295,6 +306,7 @@ impl Target {
             fragment: None,
             tensor_cores: None,
             least_flash_scores: 1 << 24,
+            least_nest_elements: 1 << 10,
             libraries: &[
                 Offer::Routines { library: Library::Faer, least_order: [9, 9], order_per_member: 0 },
                 Offer::Routines { library: Library::RustFft, least_order: [9, 9], order_per_member: 0 },

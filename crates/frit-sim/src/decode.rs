@@ -237,7 +237,7 @@ impl Decoder<'_> {
             Stmt::Set(var, value) => Instruction::Set { to: self.var(var), from: self.regs[value] },
             Stmt::Load(ref to, address) => self.access(Action::Load, address, to, None),
             Stmt::Store(address, ref values) => self.access(Action::Store, address, values, None),
-            Stmt::Atomic(op, address, value) => self.access(Action::Atomic(op), address, &[value], None),
+            Stmt::Atomic(op, address, ref values) => self.access(Action::Atomic(op), address, values, None),
             Stmt::Exchange { to, how, address, value } => {
                 let action = match how {
                     Exchange::Combine(op) => Action::Atomic(op),

@@ -41,7 +41,7 @@ impl Plant<'_> {
 
     fn add(&mut self, op: Binary, operand: i64) {
         let address = self.cell(op, operand);
-        self.b.push(Stmt::Atomic(Atomic::Add, address, self.id));
+        self.b.push(Stmt::Atomic(Atomic::Add, address, [self.id].into_iter().collect()));
     }
 
     fn barrier(&mut self, team: Team) {

@@ -47,6 +47,18 @@ impl SizedRoutine {
             }
     }
 
+    /// Whether NVIDIA's batched function for it is faster than a call for each member.
+    pub fn is_batched(&self) -> bool {
+        let x: u32 = std::env::var("FRIT_X").map_or(0, |x| x.parse().unwrap());
+        let (members, order) = (self.members(), self.order());
+        x & 16 == 0 && i32::try_from(members).is_ok() && members > 1 && order <= 2048
+            && match self.routine {
+                Routine::Lu => self.sizes[0] == self.sizes[1],
+                Routine::Cholesky { .. } | Routine::TriangularSolve(_) | Routine::Eigh => true,
+                _ => false,
+            }
+    }
+
     pub fn can_fail(&self) -> bool {
         self.routine.is_iterative() || matches!(self.routine, Routine::Cholesky { .. })
     }

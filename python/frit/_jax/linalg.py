@@ -21,6 +21,10 @@ from frit._jax import PLATFORM, custom_call
 
 # Up to this many exchanges of rows are undone without a loop, which a thread does in its registers.
 _FEW_ROWS = 8
+# An SVD with one side so many times the other starts with a QR factorisation, whose work is mostly matmuls. Up to this
+# many singular values, Frit's own kernels take it, and do that themselves.
+_OBLONG = 4
+_SMALL_SVD = 32
 
 type Result = tuple[Sequence[int], Any]
 """The shape of a result after the batch dimensions, and its element type."""
@@ -148,13 +152,26 @@ def _svd(
     k = min(m, n)
     if k == 0:
         return list(linalg._empty_svd(a, full_matrices=full_matrices, compute_uv=compute_uv))
-    shapes = [(m, m), (n, n)] if full_matrices else [(m, k), (k, n)]
-    results: list[Result] = [((k,), _part(a)), *((shape, a.dtype) for shape in shapes if compute_uv)]
-    s, *vectors = _call("svd", [a], results, vectors=compute_uv, full=compute_uv and full_matrices)
+    s, *vectors = _whole_svd(a, compute_uv, compute_uv and full_matrices)
     if subset_by_index in (None, (0, k)):
         return [s, *vectors]
     subset = slice(*subset_by_index or ())
     return [s[..., subset], vectors[0][..., subset], vectors[1][..., subset, :]] if compute_uv else [s[..., subset]]
+
+
+def _whole_svd(a: jax.Array, vectors: bool, full: bool) -> list[jax.Array]:
+    m, n = a.shape[-2:]
+    k = min(m, n)
+    if k > _SMALL_SVD and max(m, n) >= _OBLONG * k and not full and _part(a).itemsize >= 4:
+        if m < n:
+            s, *factors = _whole_svd(_adjoint(a), vectors, full)
+            return [s, *map(_adjoint, reversed(factors))]
+        q, r = lax.linalg.qr(a, full_matrices=False)
+        s, *factors = _whole_svd(r, vectors, full)
+        return [s, jnp.matmul(q, factors[0], precision="highest"), factors[1]] if vectors else [s]
+    shapes = [(m, m), (n, n)] if full else [(m, k), (k, n)]
+    results: list[Result] = [((k,), _part(a)), *((shape, a.dtype) for shape in shapes if vectors)]
+    return _call("svd", [a], results, vectors=vectors, full=full)
 
 
 def _eig(

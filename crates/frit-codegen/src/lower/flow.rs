@@ -32,11 +32,19 @@ pub trait Flow<'a>: Sized {
 
     /// Runs `body` for each number below `iterations`.
     fn counted(&mut self, iterations: usize, body: impl FnOnce(&mut Self, Index)) {
-        let zero = self.code().b.int(if i32::try_from(iterations).is_ok() { Ty::I32 } else { Ty::I64 }, 0);
+        self.counted_up_to(None, iterations, body);
+    }
+
+    /// The same, but it may end sooner, at a `limit` in a register. Only for a CPU, whose passes rewrite no loop.
+    fn counted_up_to(&mut self, limit: Option<Reg>, iterations: usize, body: impl FnOnce(&mut Self, Index)) {
+        let least = if i32::try_from(iterations).is_ok() { Ty::I32 } else { Ty::I64 };
+        let ty = limit.map_or(least, |limit| self.code().b.ty(limit));
+        let zero = self.code().b.int(ty, 0);
         let counter = self.code().b.var(zero);
         self.code().b.open_loop();
         let iteration = self.code().b.get(counter);
-        let condition = self.code().b.compare_imm(Direction::Lt, iteration, iterations as i64);
+        let limit = limit.unwrap_or_else(|| self.code().b.int(ty, iterations as i64));
+        let condition = self.code().b.compare(Direction::Lt, iteration, limit);
         self.code().b.open_loop();
         self.code().loop_depth += 1;
         // Read again, or what depends on it could move to the head, where it reaches `iterations`.

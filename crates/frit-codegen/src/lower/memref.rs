@@ -1,7 +1,7 @@
 //! Loads and stores of an array in memory, as wide as its alignment allows.
 
 use frit_ir::Value;
-use frit_kernel::{Address, Mem, Reg, Regs, Space, Stmt, element};
+use frit_kernel::{Address, Atomic, Mem, Memory, Reg, Regs, Space, Stmt, element};
 use frit_types::{DType, Dims};
 
 use super::code::Code;
@@ -86,6 +86,18 @@ impl MemRef {
                 cells[..width].iter().map(|cell| element::encode(&mut code.b, self.dtype, cell.1)).collect();
             let address = self.address(code, first);
             self.change(code, Stmt::Store(address, regs));
+            cells = &cells[width..];
+        }
+    }
+
+    /// Combines elements into their cells, by atomics that are as wide as can be.
+    pub fn combine(&self, code: &mut Code, atomic: Atomic, mut cells: &[(Index, Reg)]) {
+        let Memory { space, cell, .. } = code.b.memory(self.mem);
+        let widest = if matches!(space, Space::Global { .. }) { code.b.target.atomic_cells(cell) } else { 1 };
+        while let Some(&(first, _)) = cells.first() {
+            let width = self.leading_run(code, cells.iter().map(|cell| cell.0).take(widest));
+            let address = self.address(code, first);
+            self.change(code, Stmt::Atomic(atomic, address, cells[..width].iter().map(|cell| cell.1).collect()));
             cells = &cells[width..];
         }
     }

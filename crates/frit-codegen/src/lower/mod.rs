@@ -25,6 +25,7 @@ mod fragments;
 mod instance;
 mod matmul;
 mod memref;
+mod nests;
 mod points;
 mod reduce;
 mod references;
@@ -51,7 +52,7 @@ use self::results::Reuse;
 use self::tiles::Tiles;
 use self::values::ValueTable;
 use crate::graph::{Graph, is_view};
-use crate::layout::Layout;
+use crate::layout::{Block, Layout};
 use crate::passes::{self, Draft};
 use crate::plan::Fusion;
 use crate::plan::estimate::Estimate;
@@ -115,6 +116,8 @@ pub fn lower<'p>(
 ) -> Result<Lowered> {
     let (block_threads, active) =
         (layout.block_threads(&fusion.axes, target), layout.instances(&fusion.axes).saturating_mul(layout.group));
+    let nests = fusion.nests.as_ref().filter(|_| layout.block == Block::Nests);
+    let active = nests.map_or(active, |nests| nests.blocks() * block_threads);
     let blocks = active.div_ceil(block_threads);
     let too_many = |_| Error::Unsupported(format!("a kernel needs {blocks} blocks, and a grid has at most 2^31 - 1"));
     let blocks = i32::try_from(blocks).map_err(too_many)? as u32;
@@ -135,9 +138,13 @@ pub fn lower<'p>(
         reductions: Reductions::default(),
         error: None,
     };
-    lowering.find_destinations();
-    let stages: Vec<_> = fusion.members.iter().rev().map(|member| (&member.stage, member.sink)).collect();
-    lowering.when(instance.exists, |this| this.stages(&stages, &[], &[]));
+    if let Some(nests) = nests {
+        lowering.nests(nests);
+    } else {
+        lowering.find_destinations();
+        let stages: Vec<_> = fusion.members.iter().rev().map(|member| (&member.stage, member.sink)).collect();
+        lowering.when(instance.exists, |this| this.stages(&stages, &[], &[]));
+    }
 
     let Lowering { code, memory, tiles, reuse, error, .. } = lowering;
     error.map_or(Ok(()), Err)?;

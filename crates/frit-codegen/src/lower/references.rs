@@ -128,7 +128,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
                             vec![this.code.b.exchange(Exchange::Combine(native), address, data)]
                         }
                         Some((native, address)) => {
-                            this.code.b.push(Stmt::Atomic(native, address, data));
+                            this.code.b.push(Stmt::Atomic(native, address, [data].into_iter().collect()));
                             vec![zero]
                         }
                         None => vec![this.retry(op, *cell, &|this, old| match (change.combiner(), expected) {

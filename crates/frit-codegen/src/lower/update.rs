@@ -4,7 +4,7 @@
 //! in place, by visiting the new data.
 
 use frit_ir::OpKind;
-use frit_kernel::{Reg, Stmt};
+use frit_kernel::Reg;
 use frit_types::Dims;
 use smallvec::smallvec;
 
@@ -99,6 +99,13 @@ impl<'p> Lowering<'_, 'p> {
         Placement { starts, sizes, along, valid }
     }
 
+    /// The element of the arrays that a point of the data goes to, and whether its window lies inside them.
+    pub(super) fn target(&mut self, stage: &Stage, update: &Update, at: &[Index]) -> (Coords, Reg) {
+        let window = self.place(stage, update, at);
+        let offsets: Coords = window.along.iter().map(|dim| dim.map_or(Index::ZERO, |dim| at[dim])).collect();
+        (self.code.shifted(&offsets, &window.starts, 1), window.valid)
+    }
+
     /// An element of the results. `rows` is the data's shape with 1 for each dimension that runs along the array.
     fn updated(&mut self, stage: &Stage, update: &Update, rows: &[usize], element: &[Index]) -> Vec<Reg> {
         let mut old: Option<Vec<Reg>> = None;
@@ -146,12 +153,9 @@ impl<'p> Lowering<'_, 'p> {
             update.serial().iter().zip(steps).for_each(|(&dim, step)| first[dim] = step);
             this.for_packets(&distribution, unrolled, stage.cost(), &mut |this, packets| {
                 let writes = this.at_points(packets, &first, |this, at| {
-                    let window = this.place(stage, update, at);
-                    let offsets: Coords =
-                        window.along.iter().map(|dim| dim.map_or(Index::ZERO, |dim| at[dim])).collect();
-                    let target = this.code.shifted(&offsets, &window.starts, 1);
+                    let (target, valid) = this.target(stage, update, at);
                     let data: Vec<Reg> = update.data.iter().map(|&value| this.evaluate(value, at)).collect();
-                    (this.code.shifted(&target, origin, -1), data, window.valid)
+                    (this.code.shifted(&target, origin, -1), data, valid)
                 });
                 let mut writes = writes.into_iter();
                 for Packet { points, valid } in packets {
@@ -167,7 +171,7 @@ impl<'p> Lowering<'_, 'p> {
         });
     }
 
-    fn write(
+    pub(super) fn write(
         &mut self,
         stage: &Stage,
         update: &Update,
@@ -180,13 +184,13 @@ impl<'p> Lowering<'_, 'p> {
                 writes.iter().map(|(point, data, _)| (memrefs[0].cell(&mut self.code, point), data[0])).collect();
             return memrefs[0].store(&mut self.code, &cells);
         };
+        if let Some(atomic) = update.atomic.filter(|_| contended) {
+            let cells: Vec<_> =
+                writes.iter().map(|(point, data, _)| (memrefs[0].cell(&mut self.code, point), data[0])).collect();
+            return memrefs[0].combine(&mut self.code, atomic, &cells);
+        }
         for (point, data, _) in writes {
             let cells: Coords = memrefs.iter().map(|memref| memref.cell(&mut self.code, point)).collect();
-            if let Some(atomic) = update.atomic.filter(|_| contended) {
-                let address = memrefs[0].address(&mut self.code, cells[0]);
-                memrefs[0].change(&mut self.code, Stmt::Atomic(atomic, address, data[0]));
-                continue;
-            }
             let old: Vec<Reg> = memrefs.iter().map(|memref| memref.load(&mut self.code, point)).collect();
             let new = self.apply(combiner, &old, data);
             (0..memrefs.len()).for_each(|k| memrefs[k].store(&mut self.code, &[(cells[k], new[k])]));

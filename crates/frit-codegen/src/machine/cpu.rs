@@ -40,6 +40,7 @@ const STRATEGY: Strategy = Strategy {
     knows_processors: false,
     caches_private_arrays: true,
     replans_loops: false,
+    least_peeled_row: 8,
     // More would be kept on the stack, and a loop over an array is as fast in less code.
     distributed_slots: 16,
     totals_together: TOTALS,

@@ -29,6 +29,8 @@ const STRATEGY: Strategy = Strategy {
     knows_processors: true,
     caches_private_arrays: false,
     replans_loops: true,
+    // On an H200, pooling along rows of 16 takes twice as long peeled, and along rows of thousands 0.6 times.
+    least_peeled_row: 256,
     distributed_slots: MAX_SLOTS,
     totals_together: usize::MAX,
     tile_margin: 1.0,

@@ -70,6 +70,9 @@ pub struct Strategy {
     /// A loop's kernel has costs that its body would not have on the host, and that only its code shows: barriers, and
     /// shared memory that limits its occupancy. So it may be [planned again](crate::replan).
     pub replans_loops: bool,
+    /// The thin margins of a row of so many elements are [nests](crate::nest) of their own, so that its interior needs
+    /// no clamps.
+    pub least_peeled_row: usize,
     /// The most elements that a thread holds in registers of a value that is distributed over lanes.
     pub distributed_slots: usize,
     /// The most results of a reduction that go through their steps together.

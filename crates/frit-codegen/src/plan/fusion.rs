@@ -11,7 +11,8 @@ use super::search::Search;
 use super::tally::{OuterRead, Tallier, Tally};
 use crate::access::Update;
 use crate::graph::Graph;
-use crate::layout::{AXES, Layout};
+use crate::layout::{AXES, Block, Layout};
+use crate::nest::Nests;
 use crate::stage::Stage;
 
 pub struct Member<'p> {
@@ -41,6 +42,8 @@ pub struct Fusion<'p> {
     /// The most promising first. There are several only for a finished fusion with a loop.
     pub layouts: Vec<(Layout, Estimate)>,
     pub rivals: Vec<Rival>,
+    /// What a layout of [`Block::Nests`] stands for.
+    pub nests: Option<Nests<'p>>,
 }
 
 /// The estimates of a loop in a fusion that could have stayed on the host.
@@ -227,6 +230,15 @@ impl<'p> Fusion<'p> {
             }
         } else if self.members.len() > 1 {
             self.layouts = vec![search.best(&self.tally, &self.axes)];
+        }
+    }
+
+    /// Leaves its axes for loop nests, if it can.
+    pub fn prefer_nests(&mut self, graph: &'p Graph<'p>, search: &Search) {
+        self.nests = Nests::of(graph, self, search.target).filter(|_| search.forced_group.is_none());
+        if let Some(nests) = &self.nests {
+            let layout = Layout { tile: self.axes.clone(), group: nests.block_threads, block: Block::Nests };
+            self.layouts = vec![(layout, nests.estimate(self.estimate(), search.target))];
         }
     }
 

@@ -19,7 +19,7 @@ use frit_ir::{Author, Literal, Op, OpKind, Region, Value};
 use frit_kernel::{Fallback, Remark, Scope, Target};
 use rustc_hash::FxHashMap;
 
-pub use self::fusion::Fusion;
+pub use self::fusion::{Fusion, Member};
 use self::fusion::{Request, Rival, Trial, stitched_shape};
 use self::search::Search;
 
@@ -29,7 +29,7 @@ use crate::Options;
 use crate::access::Update;
 use crate::graph::{Graph, is_view};
 use crate::layout::MAX_SLOTS;
-use crate::machine;
+use crate::{machine, nest};
 use crate::stage::{self, Stage};
 
 /// Kernels are not merged past this many instructions, and a loop with more than the second number stays on the host.
@@ -167,6 +167,7 @@ pub fn plan<'p>(graph: &'p Graph<'p>, region: &'p Region, target: &Target, optio
             if machine::strategy(target).prefers_threads || is_donated {
                 fusion.prefer_threads(&search, is_donated);
             }
+            fusion.prefer_nests(graph, &search);
             time += fusion.estimate().time;
         }
     }
@@ -287,7 +288,11 @@ impl<'p> Planner<'_, 'p> {
             time += self.filling(&stage);
         }
 
-        let (node, trial) = match self.best_fusion(&stage, sink, time, alone.estimate.code) {
+        let joined = match self.scatters_rows(&stage) {
+            true => Err(Boundary::InPlace),
+            false => self.best_fusion(&stage, sink, time, alone.estimate.code),
+        };
+        let (node, trial) = match joined {
             Ok(Candidate { node, trial, sink }) => {
                 self.record(&stage, node, sink);
                 (node, trial)
@@ -332,12 +337,21 @@ impl<'p> Planner<'_, 'p> {
             let trial = fusion.try_adding(self.graph, &Search { forced_group, ..self.search }, &request);
             Alone { fusion, trial, sink }
         };
+        if self.scatters_rows(stage) {
+            return attempt(true);
+        }
         let whole = attempt(false);
         if Update::of(self.graph, stage.op).is_none() {
             return whole;
         }
         let sink = attempt(true);
         if sink.trial.estimate.time + self.filling(stage) < whole.trial.estimate.time { sink } else { whole }
+    }
+
+    /// Whether a stage is a scatter that a CPU does in nests. No layout applies whole rows in order.
+    fn scatters_rows(&self, stage: &Stage) -> bool {
+        let target = self.search.target;
+        target.is_simd() && self.search.forced_group.is_none() && nest::suits_scatter(self.graph, stage, target)
     }
 
     /// The time that it takes to give a sink its array as a buffer, where that could have been avoided.

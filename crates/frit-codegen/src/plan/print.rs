@@ -9,6 +9,8 @@ use std::fmt::{self, Formatter};
 use frit_ir::text::listed;
 
 use super::{Fusion, Host, Node, Plan};
+use crate::layout::Block;
+use crate::nest::{Nest, Nests};
 use crate::stage::Stage;
 use crate::stage::print::{Printer, line};
 
@@ -45,7 +47,17 @@ impl Fusion<'_> {
         )?;
         for (layout, estimate) in &self.layouts {
             let (tile, micros) = (listed(&layout.tile), estimate.time / 1e3);
-            line(f, depth + 1, format_args!("layout: tile [{tile}], group {}, about {micros:.1} us", layout.group))?;
+            let Some(Nests { nests, rounds, .. }) = self.nests.as_ref().filter(|_| layout.block == Block::Nests) else {
+                line(f, depth + 1, format_args!("layout: tile [{tile}], group {}, about {micros:.1} us", layout.group))?;
+                continue;
+            };
+            line(f, depth + 1, format_args!("layout: nests in {rounds} rounds, about {micros:.1} us"))?;
+            for Nest { origin, loops, run, staging, .. } in nests {
+                let loops = listed(loops.iter().map(|each| format!("{} by {}", each.size, each.tile)));
+                let staged = staging.as_ref().map(|staging| format!(", staging {}", printer.names(&staging.values)));
+                let (origin, staged) = (listed(origin), staged.unwrap_or_default());
+                line(f, depth + 2, format_args!("from [{origin}]: loops [{loops}], runs of {run}{staged}"))?;
+            }
         }
         let labels = |stage: &Stage| {
             let labels = stage.op.results.first().and_then(|result| self.labels.get(result));

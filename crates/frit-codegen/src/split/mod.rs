@@ -83,7 +83,8 @@ struct Cut {
 pub fn find(program: &mut Program, has_tiles: bool) -> Splits {
     let mut splits = Splits::default();
     let (mut cuts, mut awkward, mut stitched, mut by_rows) = (vec![], vec![], vec![], FxHashSet::default());
-    let graph = Graph::new(program, &splits, Default::default());
+    let mut graph = Graph::new(program, &splits, Default::default());
+    graph.has_tiles = has_tiles;
     program.body.walk(&mut |op| by_rows.extend(runs_along_rows(&graph, op)));
     let mut siblings = FxHashMap::<_, usize>::default();
     program.body.walk(&mut |op| {
@@ -190,7 +191,12 @@ fn choose(graph: &Graph, op: &Op) -> Option<Cut> {
             let terms = access::reduced(graph, op);
             cut_among(&terms, sum_pieces(results, terms.iter().product(), results <= FEW_RESULTS)?)
         }
-        OpKind::Scan { dim, .. } => simple_combiner(&op.regions[0]).and_then(|_| scan_cut(shape, *dim)),
+        OpKind::Scan { dim, .. } => {
+            // A cut doubles the combiner's work, which a GPU alone has the threads to make up for.
+            let is_formula = |step: &Op| step.kind.is_elementwise() || matches!(step.kind, OpKind::Constant(_));
+            let is_cut = graph.has_tiles && op.results.len() == 1 && op.regions[0].ops.iter().all(is_formula);
+            scan_cut(shape, *dim).filter(|_| is_cut || simple_combiner(&op.regions[0]).is_some())
+        }
         _ => None,
     }
 }

@@ -2,6 +2,7 @@
 
 use frit_ir::{DotDims, Literal, Op, OpKind, Region, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Loc};
+use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Cut, TILE, reduction_cut, scan_cut};
@@ -106,27 +107,51 @@ impl Writer<'_> {
     /// Scans each piece, then the pieces' totals, and combines each piece with the total of those before it.
     pub fn scan(&mut self, op: &Op, array: Value, dim: usize, reverse: bool, cut: Cut) -> Value {
         let (ArrayType { dtype, shape }, initial) = (self.types[array].clone(), op.operands[1]);
-        let binary = simple_combiner(&op.regions[0]).expect("only such a scan is cut");
         let pieces = self.cut(array, dim, cut, initial);
         let whole = self.types[pieces].shape.clone();
         let mut short = whole.clone();
         short.remove(dim + 1);
 
         let combiner = || op.regions.clone();
-        let totals =
-            self.push(OpKind::Reduce { dims: smallvec![dim + 1] }, &[pieces, initial], dtype, &short, combiner());
+        let scan = |this: &mut Self| this.push(OpKind::Scan { dim: dim + 1, reverse }, &[pieces, initial], dtype, &whole, combiner());
+        // A reduction needs a combiner that commutes, and is worth its work only if that is less than storing the scan.
+        let within = simple_combiner(&op.regions[0]).is_none().then(|| scan(self));
+        let totals = if let Some(within) = within {
+            let (mut starts, mut ends): (Dims, _) = (smallvec![0; whole.len()], whole.clone());
+            (starts[dim + 1], ends[dim + 1]) = (if reverse { 0 } else { cut.length - 1 }, 1);
+            let last = self.push(OpKind::Slice { starts, strides: smallvec![1; whole.len()] }, &[within], dtype, &ends, vec![]);
+            self.push(OpKind::Reshape, &[last], dtype, &short, vec![])
+        } else {
+            self.push(OpKind::Reduce { dims: smallvec![dim + 1] }, &[pieces, initial], dtype, &short, combiner())
+        };
         let running = match scan_cut(&short, dim) {
             Some(cut) => self.scan(op, totals, dim, reverse, cut),
             None => self.push(OpKind::Scan { dim, reverse }, &[totals, initial], dtype, &short, combiner()),
         };
         let before = self.pad(running, initial, dim, if reverse { -1 } else { 1 }, &short);
-        let within = self.push(OpKind::Scan { dim: dim + 1, reverse }, &[pieces, initial], dtype, &whole, combiner());
+        let within = within.unwrap_or_else(|| scan(self));
         let dims = (0..whole.len()).filter(|&d| d != dim + 1).collect();
         let before = self.push(OpKind::Broadcast { dims }, &[before], dtype, &whole, vec![]);
-        let result = self.push(OpKind::Binary(binary), &[before, within], dtype, &whole, vec![]);
+        let result = self.apply(&op.regions[0], [before, within]);
         short[dim] = cut.pieces * cut.length;
         let result = self.push(OpKind::Reshape, &[result], dtype, &short, vec![]);
         if short == shape { result } else { self.pad(result, initial, dim, 0, &shape) }
+    }
+
+    /// Runs a combiner of elementwise ops and constants on each pair of elements.
+    fn apply(&mut self, combiner: &Region, arrays: [Value; 2]) -> Value {
+        let shape = self.types[arrays[0]].shape.clone();
+        let mut lifted: FxHashMap<Value, Value> = combiner.params.iter().copied().zip(arrays).collect();
+        let lift = |this: &mut Self, lifted: &FxHashMap<Value, Value>, scalar: Value| {
+            let spread = || this.push(OpKind::Broadcast { dims: smallvec![] }, &[scalar], this.types[scalar].dtype, &shape, vec![]);
+            lifted.get(&scalar).copied().unwrap_or_else(spread)
+        };
+        for op in &combiner.ops {
+            let operands: Values = op.operands.iter().map(|&operand| lift(self, &lifted, operand)).collect();
+            let result = self.push(op.kind.clone(), &operands, self.types[op.results[0]].dtype, &shape, vec![]);
+            lifted.insert(op.results[0], result);
+        }
+        lift(self, &lifted, combiner.results[0])
     }
 
     /// Replaces a dimension by two: the piece, and the place in it.

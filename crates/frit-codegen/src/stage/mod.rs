@@ -15,8 +15,8 @@ use frit_types::{DType, Dims, Loc};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
-pub use self::weight::outer_values;
-use self::weight::{Light, is_short_sum, light_values, op_cost};
+use self::weight::{Light, is_short_sum, light_values};
+pub use self::weight::{op_cost, outer_values};
 use crate::access::{self, Reader, Update, Window};
 use crate::graph::{Graph, is_view};
 use crate::index::{Coords, Index, Indices, Kind, Range};
@@ -274,6 +274,12 @@ impl<'p> Finder<'p> {
             OpKind::Load(_) => self.graph.reference(op.operands[0]).is_none(),
             // A tile is padded as it is staged, however often that happens.
             OpKind::Pad { .. } => repeats <= MAX_REPEATS || demands.iter().all(|demand| self.is_staged(demand)),
+            // The pieces of a piece are pieces of the whole.
+            OpKind::Concatenate { .. }
+                if matches!(&demands[..], [only] if only.depth == 0 && self.stages[only.stage].op.kind == op.kind) =>
+            {
+                true
+            }
             // With a dimension of its own, a stage often knows which operand each of its points is in.
             OpKind::Concatenate { dim }
                 if op.operands.len() > SHORT && !demands.iter().all(|demand| self.is_plain(demand.at[dim])) =>

@@ -194,7 +194,7 @@ impl<'a> Emitter<'a> {
                 Stmt::Store(address, regs) => {
                     regs.iter().enumerate().for_each(|(i, &value)| self.store(cell(*address, i), value));
                 }
-                &Stmt::Atomic(op, address, value) => self.atomic(op, address, value),
+                Stmt::Atomic(op, address, values) => self.atomic(*op, *address, values[0]),
                 &Stmt::Shuffle { to, value, lane, width } => self.shuffle(to, value, lane, width as usize),
                 &Stmt::Exchange { to, how, address, value } => self.exchange(to, how, address, value),
                 Stmt::Barrier(_) | Stmt::Await(_) | Stmt::Check { .. } => {}

@@ -128,7 +128,7 @@ impl Generator {
         let (address, value) = (Address { mem, index, offset }, self.value(b, memory.cell.ty()));
         let has_atomics = memory.space != Space::Local && memory.cell.bytes() >= 4;
         b.when(is_valid, |b| match self.below(5) {
-            0 if has_atomics => b.push(Stmt::Atomic(Atomic::Add, address, value)),
+            0 if has_atomics => b.push(Stmt::Atomic(Atomic::Add, address, [value].into_iter().collect())),
             0..=2 => b.push(Stmt::Store(address, smallvec![value])),
             _ => {
                 let loaded = b.load(address, 1)[0];

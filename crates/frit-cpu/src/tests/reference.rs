@@ -61,8 +61,8 @@ impl Warp<'_> {
                     *self.cell(address, cell, lane) = self.regs[value][lane] & mask;
                 }
             }
-            Stmt::Atomic(op, address, value) => {
-                let (ty, value) = (self.kernel.regs[value], self.regs[value][lane]);
+            Stmt::Atomic(op, address, ref values) => {
+                let (ty, value) = (self.kernel.regs[values[0]], self.regs[values[0]][lane]);
                 let cell = self.cell(address, 0, lane);
                 *cell = eval::binary(combiner(op), ty, *cell, value);
             }

@@ -214,7 +214,7 @@ fn atomics_lose_no_update() {
             let (value, index) = (load(b, x, i), b.binary_imm(Binary::URem, i, 3));
             // A kernel that is mostly atomics would stay on one thread.
             (0..200).for_each(|_| b.push(Stmt::Barrier(Team::Block)));
-            b.push(Stmt::Atomic(op, Address { mem: bins, index, offset: 0 }, value));
+            b.push(Stmt::Atomic(op, Address { mem: bins, index, offset: 0 }, [value].into_iter().collect()));
         });
         let mut ready = case.finish(count);
         for work in [0, u64::MAX] {

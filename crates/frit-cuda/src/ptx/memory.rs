@@ -117,6 +117,8 @@ impl Printer<'_> {
         let words: Vec<_> =
             cells.chunks(packed).map(|cells| if packed == 1 { cells[0] } else { self.fresh(Class::B32) }).collect();
         let cache = if matches!(memory.space, Space::Global { writable: false, .. }) { ".nc" } else { "" };
+        let x: u32 = std::env::var("FRIT_X").map_or(0, |x| x.parse().unwrap());
+        let cache = if x & 1 != 0 && cache == ".nc" && self.kernel.any(|s| matches!(s, frit_kernel::Stmt::Atomic(..))) { ".cs.nc" } else { cache };
         emit!(self, "ld.{}{cache}.{ty} {}, {address}", space(memory), vector(&words));
         for (i, cell) in cells.iter().enumerate().filter(|_| packed > 1) {
             let selector = selector(|byte| if byte < width { i % packed * width + byte } else { 4 });
@@ -142,11 +144,12 @@ impl Printer<'_> {
         word
     }
 
-    pub(super) fn atomic(&mut self, op: Atomic, address: Address, value: Reg) {
+    pub(super) fn atomic(&mut self, op: Atomic, address: Address, values: &[Reg]) {
         let (memory, address) = (self.kernel.mems[address.mem], self.address(address));
         let (name, reading) = atomic_name(op);
-        let (ty, value) = (Suffix(self.ty(value), reading), self.operand(value));
-        emit!(self, "red.{}.{name}.{ty} {address}, {value}", space(memory));
+        let (ty, words) = (Suffix(memory.cell.ty(), reading), values.iter().map(|&value| self.register(value)).collect::<Vec<_>>());
+        let count = if words.len() > 1 { format!(".v{}", words.len()) } else { String::new() };
+        emit!(self, "red.{}.{name}{count}.{ty} {address}, {}", space(memory), vector(&words));
     }
 
     pub(super) fn exchange(&mut self, to: Reg, how: Exchange, address: Address, value: Reg) {

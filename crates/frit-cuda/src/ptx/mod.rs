@@ -21,14 +21,14 @@ use frit_types::{Error, Frame, Result};
 use self::control::takes_control_block;
 use self::sizes::Size;
 
-/// Each architecture that is printed for by name, with the first PTX version that has it.
+/// Each architecture that is printed for by name, with the first PTX version that has all that Frit uses of it.
 const ARCHITECTURES: &[(u32, &str)] = &[
     (75, "6.3"),
     (80, "7.0"),
     (86, "7.1"),
     (87, "7.4"),
     (89, "7.8"),
-    (90, "7.8"),
+    (90, "8.1"),
     (100, "8.6"),
     (103, "8.8"),
     (110, "9.0"),
@@ -39,9 +39,8 @@ const ARCHITECTURES: &[(u32, &str)] = &[
 /// An unknown card gets PTX for this architecture at most, which every assembler that knows the card will accept.
 const PORTABLE: u32 = 90;
 
-/// The architecture that has warpgroups. Code that uses them runs on no other, and needs a later version of PTX.
+/// The architecture that has warpgroups. Code that uses them runs on no other.
 const HOPPER: u32 = 90;
-const WARPGROUPS_VERSION: &str = "8.0";
 
 /// A kernel with more shared memory than this must be given it at launch.
 const STATIC_SHARED_BYTES: usize = 48 << 10;
@@ -112,11 +111,11 @@ impl Dialect {
 
     pub fn module<'a>(self, entries: impl IntoIterator<Item = &'a Entry>) -> String {
         let entries: Vec<&Entry> = entries.into_iter().collect();
-        let (version, suffix, alignment) = match entries.iter().any(|entry| entry.has_warpgroups) {
-            true => (WARPGROUPS_VERSION, "a", Tile::ALIGNMENT),
-            false => (self.version, "", 16),
+        let (suffix, alignment) = match entries.iter().any(|entry| entry.has_warpgroups) {
+            true => ("a", Tile::ALIGNMENT),
+            false => ("", 16),
         };
-        let mut text = format!(".version {version}\n.target sm_{}{suffix}\n.address_size 64\n\n", self.sm);
+        let mut text = format!(".version {}\n.target sm_{}{suffix}\n.address_size 64\n\n", self.version, self.sm);
         text += &format!(".extern .shared .align {alignment} .b8 dynamic_shared[];\n");
         text.extend(entries.iter().flat_map(|entry| &entry.files).map(String::as_str).collect::<BTreeSet<_>>());
         text.extend(entries.iter().flat_map(|entry| ["\n", &entry.text]));
@@ -347,7 +346,7 @@ impl Printer<'_> {
                 }
                 Stmt::Load(ref to, address) => self.load(to, address),
                 Stmt::Store(address, ref values) => self.store(address, values),
-                Stmt::Atomic(op, address, value) => self.atomic(op, address, value),
+                Stmt::Atomic(op, address, ref values) => self.atomic(op, address, values),
                 Stmt::Shuffle { to, value, lane, width } => self.shuffle(to, value, lane, width),
                 Stmt::Exchange { to, how, address, value } => self.exchange(to, how, address, value),
                 Stmt::Copy(transfer) => self.start_copy(transfer),

@@ -186,7 +186,7 @@ pub fn atomics(grid: Grid, bytes: usize, steps: usize) -> Kernel {
     grid.repeat(b, steps, &[], |b, step, state| {
         let number = grid.turn(b, step);
         let index = b.binary_imm(Binary::And, number, bytes as i64 / 4 - 1);
-        b.push(Stmt::Atomic(Atomic::Add, Address { mem, index, offset: 0 }, value));
+        b.push(Stmt::Atomic(Atomic::Add, Address { mem, index, offset: 0 }, [value].into_iter().collect()));
         state
     })
 }

@@ -147,10 +147,10 @@ impl Verifier<'_> {
             }
             Stmt::Load(ref to, address) => self.access(address, to).map(drop),
             Stmt::Store(address, ref values) => self.write(address, values).map(drop),
-            Stmt::Atomic(op, address, value) => self.atomic(Some(op), address, value),
+            Stmt::Atomic(op, address, ref values) => self.atomic(Some(op), address, values),
             Stmt::Exchange { to, how, address, value } => {
                 self.expect(&stmt.uses()[1..], self.kernel.regs[to])?;
-                self.atomic(if let Exchange::Combine(op) = how { Some(op) } else { None }, address, value)?;
+                self.atomic(if let Exchange::Combine(op) = how { Some(op) } else { None }, address, &[value])?;
                 require!(matches!(self.memory(address)?.space, Space::Global { .. }), "{} is not global", address.mem);
                 Ok(())
             }
@@ -239,8 +239,10 @@ impl Verifier<'_> {
         Ok(memory)
     }
 
-    fn atomic(&self, op: Option<Atomic>, address: Address, value: Reg) -> Check {
-        let Memory { space, cell, .. } = self.write(address, &[value])?;
+    fn atomic(&self, op: Option<Atomic>, address: Address, values: &[Reg]) -> Check {
+        let Memory { space, cell, .. } = self.write(address, values)?;
+        let widest = if matches!(space, Space::Global { .. }) { self.target.atomic_cells(cell) } else { 1 };
+        require!(values.len() <= widest, "there is no atomic on {} cells", values.len());
         require!(space != Space::Local, "local memory has no atomics");
         let exists = matches!(cell, Cell::I32 | Cell::I64) || (op == Some(Atomic::Add) && cell.ty().is_float());
         require!(exists, "there is no atomic {} of {cell}", op.map_or("swap", Atomic::name));
@@ -455,7 +457,7 @@ mod tests {
         refuses("the index is f32", |b, _, float, mem| _ = b.load(at(mem, float), 1));
         refuses("3 cells of f32", |b, int, _, mem| _ = b.load(at(mem, int), 3));
         refuses("8 cells of f32", |b, int, _, mem| _ = b.load(at(mem, int), 8));
-        refuses("no atomic max of f32", |b, int, float, mem| b.push(Stmt::Atomic(Atomic::Max, at(mem, int), float)));
+        refuses("no atomic max of f32", |b, int, float, mem| b.push(Stmt::Atomic(Atomic::Max, at(mem, int), vec![float].into())));
         for (space, words) in [
             (Space::Global { param: 0, writable: false }, "no argument 0"),
             (Space::Shared { offset: 8 }, "not aligned"),

@@ -3,7 +3,8 @@
 //! Atomic additions to an element are one chain of roundings, so a sum of ones in `f32` would stop at 2^24. They also
 //! wait for each other. The cheapest of three remedies applies:
 //!
-//! - A small table is *privatised*: each piece of the updates gets a copy, and the copies are summed.
+//! - A small table is *privatised*: each piece of the updates gets a copy, and the copies are summed. So too for the
+//!   other combiners that have atomics, which only wait.
 //! - The sums are carried in `f64`, where a pass over the table and the wider atomics cost less than a branch would.
 //! - Otherwise the host branches on a sample of the indices. If that shows a *crowded* place, the sums are in `f64`.
 
@@ -15,9 +16,9 @@ use smallvec::smallvec;
 use super::duplicates::is_inside;
 use crate::Context;
 use crate::builder::{Builder, Term};
-use crate::fold::{Access, encode, is_pointwise};
+use crate::fold::{Access, Range, encode, is_pointwise};
 use crate::rewrite::{Rewriter, rewrite};
-use crate::survey::{Survey, is_rearrangement};
+use crate::survey::{Survey, is_rearrangement, simple_combiner};
 
 /// The most terms that are added to an element in `f32`: if they are equal, they lose about 6e-4 of their sum. Where
 /// the remedy costs little the limit is lower, and they lose 7e-5.
@@ -72,17 +73,29 @@ pub(crate) fn block_scatters(program: Program, context: &Context) -> Program {
             return Some(smallvec![rewriter.b.splat(survey.types[*result].clone(), 0)]);
         }
         let (remedy, operands) = (*remedies.get(result)?, rewriter.values(&op.operands));
-        let access = Access { indices: operands[1], ..Access::of_sum(survey.types, op)? };
+        let (access, by) = with_atomics(&survey, op)?;
+        let access = Access { indices: operands[1], ..access };
         Some(smallvec![match remedy {
-            Remedy::Privatise { pieces } => privatised(&mut rewriter.b, &access, [operands[0], operands[2]], pieces),
+            Remedy::Privatise { pieces } => privatised(&mut rewriter.b, &access, [operands[0], operands[2]], by, pieces),
             Remedy::Widen => summed_in(&mut rewriter.b, &access, [operands[0], operands[2]], DType::F64),
             Remedy::Sample => by_sample(rewriter, &access, &producers[result]),
         }])
     })
 }
 
+/// Of a scatter whose updates may meet, and which atomics can do: also its combiner.
+fn with_atomics(survey: &Survey, op: &Op) -> Option<(Access, BinaryOp)> {
+    use BinaryOp::*;
+    let OpKind::Scatter { indexing, unique: false } = &op.kind else { return None };
+    let [array, windows] = [0, 2].map(|k| &survey.types[op.operands[k]]);
+    let by = simple_combiner(&op.regions[0])?;
+    let has_atomic = by == Add || array.dtype.is_integer() && matches!(by, Maximum | Minimum | And | Or | Xor);
+    let (array, windows, indexing) = (array.shape.clone(), windows.shape.clone(), (**indexing).clone());
+    has_atomic.then_some((Access { array, indices: op.operands[1], windows, indexing }, by))
+}
+
 fn choose(survey: &Survey, op: &Op, branch_bytes: usize) -> Option<Remedy> {
-    let access = Access::of_sum(survey.types, op)?;
+    let (access, _) = with_atomics(survey, op)?;
     let [table, indices, updates] = [0, 1, 2].map(|k| &survey.types[op.operands[k]]);
     let (count, length) = (access.count(), access.windows[access.index_dims()[longest_listed(&access)?]]);
     let is_long = |limit: usize| table.dtype == DType::F32 && count > limit;
@@ -118,7 +131,7 @@ fn summed_in(b: &mut Builder, access: &Access, [table, updates]: [Value; 2], dty
     b.convert(sums, b.dtype(table))
 }
 
-fn privatised(b: &mut Builder, access: &Access, [table, updates]: [Value; 2], pieces: usize) -> Value {
+fn privatised(b: &mut Builder, access: &Access, [table, updates]: [Value; 2], by: BinaryOp, pieces: usize) -> Value {
     let listed = longest_listed(access).expect("a scatter with pieces lists updates");
     let (dim, dtype) = (access.index_dims()[listed], b.dtype(table));
     // A number that divides the updates saves their padding, and pieces of whole vectors have wide loads.
@@ -128,7 +141,13 @@ fn privatised(b: &mut Builder, access: &Access, [table, updates]: [Value; 2], pi
     let length = dividing.map_or(size.div_ceil(pieces).next_multiple_of(8), |pieces| size / pieces);
     let pieces = size.div_ceil(length);
 
-    let nothing = b.splat(ArrayType::scalar(dtype), encode(dtype, -0.0));
+    let identity = match by {
+        BinaryOp::Maximum => Range::of_type(dtype).low as u64,
+        BinaryOp::Minimum => Range::of_type(dtype).high as u64,
+        BinaryOp::And => u64::MAX,
+        _ => encode(dtype, -0.0),
+    };
+    let nothing = b.splat(ArrayType::scalar(dtype), identity);
     let anywhere = b.splat(ArrayType::scalar(b.dtype(access.indices)), 0);
     let [indices, updates] = [(access.indices, listed, anywhere), (updates, dim, nothing)].map(|(array, dim, fill)| {
         let mut ty = b.ty(array).clone();
@@ -148,12 +167,11 @@ fn privatised(b: &mut Builder, access: &Access, [table, updates]: [Value; 2], pi
         array_batch: [0].into_iter().chain(after(0, &old.array_batch)).collect(),
         index_batch: [listed].into_iter().chain(after(listed, &old.index_batch)).collect(),
     };
-    let (copies, add) =
-        (b.broadcast(nothing, &[], &[&[pieces], &access.array[..]].concat()), b.combiner(BinaryOp::Add, dtype));
-    let copies = b.scatter(&[copies], indices, &[updates], indexing, false, add)[0];
-    let add = b.combiner(BinaryOp::Add, dtype);
-    let sums = b.reduce(&[copies], &[nothing], &[0], add)[0];
-    b.binary(BinaryOp::Add, table, sums)
+    let (copies, combiner) = (b.broadcast(nothing, &[], &[&[pieces], &access.array[..]].concat()), b.combiner(by, dtype));
+    let copies = b.scatter(&[copies], indices, &[updates], indexing, false, combiner)[0];
+    let combiner = b.combiner(by, dtype);
+    let totals = b.reduce(&[copies], &[nothing], &[0], combiner)[0];
+    b.binary(by, table, totals)
 }
 
 /// The ops that would fuse into a scatter and serve nothing else, as a region that yields its table and its updates.

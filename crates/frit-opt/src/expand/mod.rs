@@ -53,7 +53,7 @@ pub(crate) fn algorithms(program: Program, context: &Context) -> Program {
             }
             OpKind::Routine { routine, complex } => {
                 let results = rewriter.types(&op.results);
-                routines::expand(&mut rewriter.b, routine, complex, &operands, &results)
+                routines::expand(&mut rewriter.b, routine, complex, &operands, &results, context.is_simd)
             }
             _ => None,
         }
@@ -70,13 +70,14 @@ pub(crate) fn scatters(program: Program, context: &Context) -> Program {
         let (array, windows) = (rewriter.b.shape(arrays[0]), rewriter.b.shape(updates[0]));
         let access = Access { array, indices, windows, indexing: (**indexing).clone() };
         let combiner = rewriter.region(&op.regions[0]);
-        if let (true, false, &[array], &[update]) = (context.is_deterministic, unique, arrays, updates) {
+        let sorts = context.is_deterministic && !context.is_simd && !unique;
+        if let (true, &[array], &[update]) = (sorts, arrays, updates) {
             let sorter = sort::Sorter { threads: context.sorting_threads };
             if let Some(sums) = sorted_sums::scatter(&mut rewriter.b, sorter, &access, [array, update], &combiner) {
                 return Some(smallvec![sums]);
             }
         }
-        scatter::scatter(&mut rewriter.b, &access, arrays, updates, &combiner, *unique)
+        scatter::scatter(&mut rewriter.b, &access, arrays, updates, &combiner, *unique, context.is_simd)
     })
 }
 

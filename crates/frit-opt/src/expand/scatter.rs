@@ -2,7 +2,8 @@
 //!
 //! The planner runs such a scatter in parallel only if a device has an atomic for its combiner: add, minimum, maximum,
 //! and, or, xor of 32- or 64-bit integers, and add of such floats. Any other it runs one update at a time. So a tiny
-//! scatter becomes selects, and a large one is restated with those combiners where that is possible.
+//! scatter becomes selects, and a large one is restated with those combiners where that is possible. Not on a CPU,
+//! whose atomics are no faster than updates in turn.
 //!
 //! Sums and products of 16-bit floats are carried in `f32`: in a copy of the array, or in one row for each update where
 //! the array is much larger than they are.
@@ -34,6 +35,7 @@ pub(super) fn scatter(
     updates: &[Value],
     combiner: &Region,
     unique: bool,
+    is_simd: bool,
 ) -> Option<Values> {
     let (index_map, extent) = (&access.indexing.index_map, access.extent());
     let (count, places, aligned) = (access.count(), access.places(), access.is_aligned());
@@ -43,7 +45,7 @@ pub(super) fn scatter(
         && let Some(op @ (BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply)) = simple_combiner(combiner)
     {
         let is_whole = !aligned || places <= FEW_PLACES.max(count) || worth_a_pass(b.ty(arrays[0]).elements());
-        return Some(smallvec![carried(b, access, [arrays[0], updates[0]], op, is_whole)]);
+        return Some(smallvec![carried(b, access, [arrays[0], updates[0]], op, is_whole, is_simd)]);
     }
     let fills_the_rest = (0..extent.len()).all(|dim| index_map.contains(&dim) || extent[dim] == access.array[dim]);
     // One update to each row of a constant, as in the gradient of a class's score, is a comparison that need not be
@@ -66,6 +68,9 @@ pub(super) fn scatter(
         return Some(smallvec![gathered]);
     }
 
+    if is_simd {
+        return None;
+    }
     if combiner.results[..] == combiner.params[arrays.len()..] {
         return (aligned && worth_a_pass(places)).then(|| {
             let indices = last_writers(b, access);
@@ -110,11 +115,11 @@ fn by_selects(b: &mut Builder, access: &Access, arrays: &[Value], updates: &[Val
 }
 
 /// A sum, difference or product of 16-bit floats, which is carried in `f32` and rounded once.
-fn carried(b: &mut Builder, access: &Access, [array, updates]: [Value; 2], op: BinaryOp, is_whole: bool) -> Value {
+fn carried(b: &mut Builder, access: &Access, [array, updates]: [Value; 2], op: BinaryOp, is_whole: bool, is_simd: bool) -> Value {
     let (dtype, updates) = (b.dtype(array), b.convert(updates, DType::F32));
     if is_whole {
         let (wide, combiner) = (b.convert(array, DType::F32), b.combiner(op, DType::F32));
-        let totals = scatter(b, access, &[wide], &[updates], &combiner, false).unwrap_or_else(|| {
+        let totals = scatter(b, access, &[wide], &[updates], &combiner, false, is_simd).unwrap_or_else(|| {
             b.scatter(&[wide], access.indices, &[updates], access.indexing.clone(), false, combiner)
         });
         return b.convert(totals[0], dtype);

@@ -5,6 +5,7 @@ use frit_ir::{Indexing, OpKind, Region, Value};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, Direction};
 use smallvec::smallvec;
 
+use super::duplicates::is_inside;
 use super::sort::{Order, Sorter};
 use crate::builder::Builder;
 use crate::fold::{Access, encode};
@@ -20,20 +21,53 @@ pub(super) fn scatter(
     [array, updates]: [Value; 2],
     combiner: &Region,
 ) -> Option<Value> {
-    let Indexing { window_dims, collapsed, index_map, array_batch, .. } = &access.indexing;
-    let (listed, window) = access.windows.split_at(access.windows.len() - window_dims.len());
-    let (count, dtype) = (listed.iter().product::<usize>(), b.dtype(array));
-    let is_list = matches!(index_map[..], [dim] if collapsed.contains(&dim)) && array_batch.is_empty();
-    let is_sum = dtype.is_float() && simple_combiner(combiner) == Some(BinaryOp::Add);
-    if !is_list || !is_sum || count < MIN_UPDATES || window_dims.iter().any(|&dim| dim < listed.len()) {
+    let is_sum = b.dtype(array).is_float() && simple_combiner(combiner) == Some(BinaryOp::Add);
+    if !is_sum || !access.is_aligned() || access.count() < MIN_UPDATES {
         return None;
     }
-    let shape: Dims = [&[count], window].concat().into();
-    let (places, updates) = (b.reshape(access.indices, &[count]), b.reshape(updates, &shape));
+    // The dimensions that tell places apart, those of a batch too, become the first of a table.
+    let Indexing { window_dims, index_map, array_batch, index_batch, collapsed } = &access.indexing;
+    let keyed: Dims = array_batch.iter().chain(index_map).copied().collect();
+    let order: Dims = keyed.iter().copied().chain((0..access.array.len()).filter(|dim| !keyed.contains(dim))).collect();
+    let turned = b.transpose(array, &order);
+    let (whole, rows) = (b.shape(turned), keyed.iter().map(|&dim| access.array[dim]).product());
+    let table = b.reshape(turned, &[&[rows], &whole[keyed.len()..]].concat());
+
+    let is_inside = is_inside(b, access);
+    let listed = b.shape(is_inside);
+    let mut digits: Vec<Value> = index_batch.iter().map(|&dim| b.iota(DType::I64, &listed, dim)).collect();
+    digits.extend(access.columns(b).into_iter().map(|column| b.reshape(column, &listed)));
+    let first = b.splat(ArrayType::new(DType::I64, &listed), 0);
+    let places = digits.into_iter().zip(&whole).fold(first, |place, (digit, &size)| {
+        b.formula([place, digit], |[place, digit]| [place * size as i64 + digit.to(DType::I64)])[0]
+    });
+    let [places] = b.formula([is_inside, places], |[is_inside, place]| [is_inside.select(place, -1)]);
+
+    let updates = b.transpose(updates, &[access.index_dims(), window_dims.clone()].concat());
+    let shape = [&[listed.iter().product()], &b.shape(updates)[listed.len()..]].concat();
+    let (places, updates) = (b.reshape(places, &shape[..1]), b.reshape(updates, &shape));
+    let (places, sums) = totals(b, sorter, places, updates, rows)?;
+    let indexing = Indexing {
+        window_dims: (1..shape.len()).collect(),
+        collapsed: [0].into_iter().chain((1..).zip(&order[keyed.len()..]).filter(|(_, dim)| collapsed.contains(dim)).map(|(k, _)| k)).collect(),
+        index_map: smallvec![0],
+        ..Indexing::default()
+    };
+    let table = b.scatter(&[table], places, &[sums], indexing, true, combiner.clone())[0];
+    let (turned, mut back) = (b.reshape(table, &whole), (0..order.len()).collect::<Dims>());
+    back.sort_by_key(|&at| order[at]);
+    Some(b.transpose(turned, &back))
+}
+
+/// A column of places that do not repeat, or else are -1, and the sum of each one's rows of updates.
+fn totals(b: &mut Builder, sorter: Sorter, places: Value, updates: Value, rows: usize) -> Option<(Value, Value)> {
+    let (shape, given) = (b.shape(updates), b.dtype(updates));
+    let (count, dtype) = (shape[0], given);
+    let index = if rows.max(count) <= 1 << 30 { DType::I32 } else { DType::I64 };
     let (updates, dtype) =
         if dtype.bits() < 32 { (b.convert(updates, DType::F32), DType::F32) } else { (updates, dtype) };
-    let (places, turns) = (b.convert(places, DType::I64), b.iota(DType::I64, &[count], 0));
-    let less = b.region(&[(); 4].map(|()| ArrayType::scalar(DType::I64)), |b, params| {
+    let (places, turns) = (b.convert(places, index), b.iota(index, &[count], 0));
+    let less = b.region(&[(); 4].map(|()| ArrayType::scalar(index)), |b, params| {
         smallvec![b.compare(Direction::Lt, params[0], params[1])]
     });
     let sorted = sorter.whole(b, &[places, turns], 0, &Order::of(b, &less)?);
@@ -54,7 +88,5 @@ pub(super) fn scatter(
         b.emit(OpKind::Scan { dim: 0, reverse: false }, &operands, vec![restarting], &b.types(&operands[..2]))[1];
 
     let [places] = b.formula([is_last, places], |[is_last, place]| [is_last.select(place, -1)]);
-    let (places, sums) = (b.reshape(places, &[count, 1]), b.convert(sums, b.dtype(array)));
-    let indexing = Indexing { window_dims: (1..shape.len()).collect(), ..access.indexing.clone() };
-    Some(b.scatter(&[array], places, &[sums], indexing, true, combiner.clone())[0])
+    Some((b.reshape(places, &[count, 1]), b.convert(sums, given)))
 }

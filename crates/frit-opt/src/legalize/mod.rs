@@ -35,11 +35,12 @@ pub(crate) fn with_libraries(mut source: Program, context: &Context) -> Program 
     let params = source.body.params.iter().map(|&param| &source.types[param]);
     let (mut b, stored) = Builder::new(&params.clone().map(ArrayType::stored).collect::<Vec<_>>());
     let stored = b.replace_empty(&stored);
-    let arguments: Vec<_> = params.zip(stored).map(|(ty, array)| Held::load(&mut b, ty.dtype, array)).collect();
+    let arguments: Vec<_> = params.zip(&stored).map(|(ty, &array)| Held::load(&mut b, ty.dtype, array)).collect();
+    let whole = source.body.params.iter().copied().zip(stored).filter(|&(param, _)| source.types[param].dtype.is_complex());
     let (map, calls) = (SecondaryMap::with_capacity(source.types.len()), find_fp8_calls(&source, context));
-    let mut legalizer = Legalizer { b, source: &source, map, calls };
+    let mut legalizer = Legalizer { b, source: &source, map, interleaved: whole.collect(), calls };
     let results = legalizer.inline(&source.body, &arguments);
-    let results = results.iter().map(|result| result.parts.pack(&mut legalizer.b)).collect();
+    let results = source.body.results.iter().zip(results).map(|(&old, new)| legalizer.pack(old, new)).collect();
     Program { name: source.name.clone(), locations: source.locations.clone(), ..legalizer.b.finish(results) }
 }
 
@@ -101,6 +102,8 @@ struct Legalizer<'a> {
     b: Builder,
     source: &'a Program,
     map: SecondaryMap<Value, Option<Held>>,
+    /// The stored form of complex arrays that have only been moved since they were in memory.
+    interleaved: FxHashMap<Value, Value>,
     calls: FxHashMap<Value, Fp8Call>,
 }
 
@@ -124,9 +127,31 @@ impl<'a> Legalizer<'a> {
             self.b.loc = op.loc;
             let results = self.op(op);
             self.bind(&op.results, &results);
+            let moved = self.move_interleaved(op);
+            self.interleaved.extend(moved.map(|moved| (op.results[0], moved)));
         }
         self.b.loc = outer_loc;
         self.held(&region.results)
+    }
+
+    fn pack(&mut self, old: Value, new: Held) -> Value {
+        self.interleaved.get(&old).copied().unwrap_or_else(|| new.parts.pack(&mut self.b))
+    }
+
+    /// Does to pairs of parts what only moves complex numbers, so that it copies runs.
+    fn move_interleaved(&mut self, op: &Op) -> Option<Value> {
+        let operands: Values = op.operands.iter().map(|old| self.interleaved.get(old).copied()).collect::<Option<_>>()?;
+        let (ty, mut kind) = (&self.source.types[*op.results.first()?], op.kind.clone());
+        match &mut kind {
+            OpKind::Reshape | OpKind::Reverse { .. } | OpKind::Concatenate { .. } => {}
+            OpKind::Broadcast { dims } | OpKind::Transpose { permutation: dims } => dims.push(ty.rank()),
+            OpKind::Slice { starts, strides } => {
+                starts.push(0);
+                strides.push(1);
+            }
+            _ => return None,
+        }
+        Some(self.b.op(kind, &operands, ty.stored()))
     }
 
     fn op(&mut self, op: &Op) -> Vec<Held> {

@@ -32,9 +32,10 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use crate::case::Case;
 
 /// The compiler options of each plan.
-const PLANS: [Plan; 11] = [
+const PLANS: [Plan; 12] = [
     &[],
     &[("frit__unfused", "1")],
+    &[("frit__budgets", "nests=1,processors=1")],
     &[("frit__group", "1")],
     &[("frit__group", "8")],
     &[("frit__group", "32")],

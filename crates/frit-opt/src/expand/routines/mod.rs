@@ -11,6 +11,7 @@ mod jacobi;
 mod lu;
 mod matrix;
 mod notation;
+mod partitioned;
 mod triangular;
 mod tridiagonal;
 
@@ -32,6 +33,7 @@ pub(super) fn expand(
     complex: bool,
     operands: &[Value],
     types: &[ArrayType],
+    is_simd: bool,
 ) -> Option<Values> {
     let builder = RefCell::new(b);
     let operand = |k: usize| {
@@ -47,6 +49,9 @@ pub(super) fn expand(
         Routine::Cholesky { lower } => vec![triangular::cholesky(a, lower)],
         Routine::Lu => lu::lu(a).into(),
         Routine::TriangularSolve(how) => vec![triangular::solve(a, operand(1), how)],
+        Routine::TridiagonalSolve { perturb: false } if !is_simd && partitioned::pays(column(1)) => {
+            vec![partitioned::solve([0, 1, 2].map(column), operand(3))]
+        }
         Routine::TridiagonalSolve { perturb } => vec![tridiagonal::solve([0, 1, 2].map(column), operand(3), perturb)],
         Routine::Qr | Routine::PivotedQr => {
             let Qr { packed, taus, origins } = householder::qr(a, routine == Routine::PivotedQr);

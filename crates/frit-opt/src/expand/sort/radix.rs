@@ -4,8 +4,9 @@
 //! share of each value goes. A second grid sorts its tile by the digit in shared memory, so that it can store those
 //! shares as runs.
 //!
-//! Inside a tile, every *line* of 32 elements has a bit mask of where each value occurs in it. Counting bits then gives
-//! each element the number of its equals before it.
+//! A tile is sorted by one *nibble* of the digit at a time, and only the digits move, each tagged with its place. Every
+//! *line* of 32 elements has a bit mask of where each value of the nibble occurs in it. Counting bits then gives each
+//! element the number of its equals before it.
 
 use frit_ir::{Indexing, OpKind, Value, Values};
 use frit_types::{ArrayType, BinaryOp, DType, Dims, UnaryOp};
@@ -21,100 +22,101 @@ pub(super) const THREADS: usize = 256;
 /// A tile waits at many barriers, so it pays to keep it small enough for several to share a processor.
 const TILE: usize = 1024;
 const LINE: usize = u32::BITS as usize;
-/// The masks of a tile take a word for each line and each value of a digit.
-const MAX_DIGIT_BITS: u32 = 7;
+const DIGIT_BITS: u32 = 8;
+const VALUES: usize = 1 << DIGIT_BITS;
+/// The masks of a tile take a word for each line and each value of a nibble.
+const NIBBLE_BITS: u32 = 4;
+const NIBBLES: usize = 1 << NIBBLE_BITS;
 
 /// A digit costs a little more than a level of a merge, whose first levels are in shared memory.
 pub(super) fn pays(length: usize, key: DType) -> bool {
-    length <= 1 << 30 && (length / TILE).max(1).ilog2() >= key.bits().div_ceil(MAX_DIGIT_BITS) + 4
+    length <= 1 << 30 && (length / TILE).max(1).ilog2() >= key.bits().div_ceil(DIGIT_BITS) + 5
 }
 
 /// `arrays` start with the key.
 pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Values {
-    let (tiles, width) = (Tiles::of(b, arrays[0], TILE), b.dtype(arrays[0]).bits());
-    let passes = width.div_ceil(MAX_DIGIT_BITS);
+    let (tiles, passes) = (Tiles::of(b, arrays[0], tile_size()), b.dtype(arrays[0]).bits().div_ceil(DIGIT_BITS));
     b.repeat(passes as usize, arrays, |b, pass, arrays| {
-        let digit = Digit { ranking, pass, bits: width.div_ceil(passes) };
-        let (values, table) = (digit.values(), [tiles.rows, tiles.per_row() * digit.values()]);
-        let counts = tiles.fill(b, &[ArrayType::new(DType::I32, &table)], |b, tile, counts| {
+        let digit = Digit { ranking, pass };
+        let table = ArrayType::new(DType::I32, &[tiles.rows, tiles.per_row() * VALUES]);
+        let counts = tiles.fill(b, &[table], |b, tile, counts| {
             let keys = tiles.load(b, &arrays[..1], tile)[0];
             let digits = digit.of_tile(b, keys, tile);
             let (ones, add) = (b.full_like(digits, 1.0), Some(BinaryOp::Add));
             let (own, first) =
-                (scatter(b, values, digits, ones, add), b.formula([tile.number], |[n]| [n * values as i64])[0]);
+                (scatter(b, VALUES, digits, ones, add), b.formula([tile.number], |[n]| [n * VALUES as i64])[0]);
             smallvec![store_run(b, counts[0], own, [tile.row, first])]
         });
-        let counts = b.reshape(counts[0], &[tiles.rows, tiles.per_row(), values]);
+        let counts = b.reshape(counts[0], &[tiles.rows, tiles.per_row(), VALUES]);
         let running = running_sum(b, counts, 1);
         tiles.fill(b, &b.types(arrays), |b, tile, sorted| {
             let elements = tiles.load(b, arrays, tile);
-            let digits = digit.of_tile(b, elements[0], tile);
-            let (places, ends) = places_in_tile(b, digits, values);
-            let staged: Values = elements.into_iter().map(|array| scatter(b, TILE, places, array, None)).collect();
+            let (digits, places) = (digit.of_tile(b, elements[0], tile), b.iota(DType::I32, &[tile_size()], 0));
+            let [tagged] = b.formula([digits, places], |[digit, place]| [place * VALUES as i64 + digit]);
+            let tagged = (0..DIGIT_BITS).step_by(NIBBLE_BITS as usize).fold(tagged, |tagged, shift| {
+                let [nibbles] = b.formula([tagged], |[tagged]| [(tagged >> i64::from(shift)) & (NIBBLES as i64 - 1)]);
+                let places = places_in_tile(b, nibbles);
+                scatter(b, tile_size(), places, tagged, None)
+            });
+            let [digits, origins] =
+                b.formula([tagged], |[tagged]| [tagged & (VALUES as i64 - 1), tagged >> i64::from(DIGIT_BITS)]);
 
             // A share ends after all lower values, and after its own value in the tiles so far.
             let (zero, last) = (b.full_like(tile.row, 0.0), b.full_like(tile.row, tiles.per_row() as f64 - 1.0));
-            let [so_far, totals] = [tile.number, last].map(|number| {
-                let sums = b.dynamic_slice(running, &[tile.row, number, zero], &[1, 1, values]);
-                b.reshape(sums, &[values])
+            let [own, so_far, totals] = [(counts, tile.number), (running, tile.number), (running, last)].map(|(table, number)| {
+                let sums = b.dynamic_slice(table, &[tile.row, number, zero], &[1, 1, VALUES]);
+                b.reshape(sums, &[VALUES])
             });
-            let up_to = running_sum(b, totals, 0);
-            let shifts =
-                b.formula([up_to, totals, so_far, ends], |[up_to, own, so_far, end]| [up_to - own + so_far - end]);
-            let digits = digit.of_tile(b, staged[0], tile);
-            let (shifts, places) = (pick(b, &shifts, digits)[0], b.iota(DType::I32, &[TILE], 0));
+            let elsewhere = b.binary(BinaryOp::Subtract, totals, own);
+            let up_to = running_sum(b, elsewhere, 0);
+            let shifts = b.formula([up_to, totals, so_far], |[up_to, total, so_far]| [up_to - total + so_far]);
+            let shifts = pick(b, &shifts, digits)[0];
             let columns = b.binary(BinaryOp::Add, places, shifts);
-            sorted
-                .iter()
-                .zip(staged)
-                .map(|(&matrix, staged)| store_each(b, matrix, staged, [tile.row, columns]))
-                .collect()
+            let moved = pick(b, &elements, origins);
+            sorted.iter().zip(moved).map(|(&matrix, moved)| store_each(b, matrix, moved, [tile.row, columns])).collect()
         })
     })
 }
+
+fn tile_size() -> usize { std::env::var("FRIT_T").map_or(2048, |x| x.parse().unwrap()) }
 
 struct Digit {
     ranking: Ranking,
     /// A scalar: which digit it is, from the lowest.
     pass: Value,
-    bits: u32,
 }
 
 impl Digit {
-    fn values(&self) -> usize {
-        1 << self.bits
-    }
-
     /// What lies past the end of the row takes the greatest value. So it stays last, and is bound for no column.
     fn of_tile(&self, b: &mut Builder, keys: Value, tile: Tile) -> Value {
-        let (ranks, places) = (self.ranking.ranks(b, keys), b.iota(DType::U32, &[TILE], 0));
+        let (ranks, places) = (self.ranking.ranks(b, keys), b.iota(DType::U32, &[tile_size()], 0));
         let [pass, count] = [self.pass, tile.count].map(|scalar| spread(b, scalar, keys));
         b.formula([ranks, pass, places, count], |[rank, pass, place, count]| {
-            let (greatest, shift) = (self.values() as i64 - 1, pass.to(rank.dtype()) * i64::from(self.bits));
+            let (greatest, shift) = (VALUES as i64 - 1, pass.to(rank.dtype()) * i64::from(DIGIT_BITS));
             [((rank >> shift) & greatest).to(DType::I32).unless(place.ge(count), greatest)]
         })[0]
     }
 }
 
-/// Where a stable sort by its digit puts each element of a tile, and where each value's elements then end.
-fn places_in_tile(b: &mut Builder, digits: Value, values: usize) -> (Value, Value) {
-    let (lines, lanes) = (b.reshape(digits, &[TILE / LINE, LINE]), b.iota(DType::U32, &[TILE / LINE, LINE], 1));
+/// Where a stable sort by its nibble puts each element of a tile.
+fn places_in_tile(b: &mut Builder, nibbles: Value) -> Value {
+    let shape = [tile_size() / LINE, LINE];
+    let (lines, lanes) = (b.reshape(nibbles, &shape), b.iota(DType::U32, &shape, 1));
     let [bits] = b.formula([lanes], |[lane]| [lane.like(1) << lane]);
-    let masks = scatter(b, values, lines, bits, Some(BinaryOp::Or));
-    let [counts] = b.formula([masks], |[mask]| [mask.unary(UnaryOp::Popcount).to(DType::I16)]);
+    let masks = scatter(b, NIBBLES, lines, bits, Some(BinaryOp::Or));
+    let [counts] = b.formula([masks], |[mask]| [mask.unary(UnaryOp::Popcount).to(DType::I32)]);
     let running = running_sum(b, counts, 0);
-    let totals = b.slice_along(running, 0, TILE / LINE - 1..TILE / LINE);
-    let totals = b.reshape(totals, &[values]);
-    let totals = b.convert(totals, DType::I32);
+    let totals = b.slice_along(running, 0, shape[0] - 1..shape[0]);
+    let totals = b.reshape(totals, &[NIBBLES]);
     let ends = running_sum(b, totals, 0);
     let starts = b.binary(BinaryOp::Subtract, ends, totals);
 
-    let (own, start) = (pick(b, &[masks, running], lines), pick(b, &[starts], digits)[0]);
+    let (own, start) = (pick(b, &[masks, running], lines), pick(b, &[starts], nibbles)[0]);
     let [equals_before] = b.formula([own[0], own[1], lanes], |[mask, so_far, lane]| {
-        [so_far.to(DType::I32) - (mask >> lane).unary(UnaryOp::Popcount).to(DType::I32)]
+        [so_far - (mask >> lane).unary(UnaryOp::Popcount).to(DType::I32)]
     });
-    let equals_before = b.reshape(equals_before, &[TILE]);
-    (b.binary(BinaryOp::Add, start, equals_before), ends)
+    let equals_before = b.reshape(equals_before, &[tile_size()]);
+    b.binary(BinaryOp::Add, start, equals_before)
 }
 
 /// Rows of `length` zeros, each with its own row of updates combined into it, or put there if no two of them meet.
