@@ -27,7 +27,7 @@ class Kernel:
     source: Sequence[str]
     """The ``file:line`` of each of its operations, without repeats."""
     code: str = dataclasses.field(repr=False)
-    """PTX for a GPU, real or simulated; Cranelift IR for the CPU."""
+    """PTX for a GPU, real or simulated; vector IR for the CPU."""
     boundary: str
     """Why its last operation was not fused into what follows. The wording may change."""
     predicted_seconds: float | None

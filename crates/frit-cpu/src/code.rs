@@ -6,111 +6,58 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::{io, mem, ptr};
 
-use cranelift_codegen::binemit::Reloc;
-use cranelift_codegen::control::ControlPlane;
-use cranelift_codegen::ir::{ExternalName, Function, LibCall};
-use cranelift_codegen::isa::{self, OwnedTargetIsa, TargetIsa};
-use cranelift_codegen::settings::{self, Configurable};
-use cranelift_codegen::{Context, FinalizedRelocTarget};
+use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use frit_kernel::Kernel;
 use frit_runtime::{DevicePtr, Watch};
 use frit_types::{Error, Result};
 
-use crate::avx;
-use crate::emit::{self, Width};
+use crate::machine::{Isa, Machine};
+use crate::vector::{self, Function};
+use crate::{avx, emit, sse};
 
-/// Each function starts a cache line, which is also more than its constants need.
+/// Each function starts a cache line, which is also what its constants need at most.
 const FUNCTION_ALIGNMENT: usize = 64;
-
-/// The code generator for this machine, with every extension that it has.
-pub fn host() -> Result<isa::Builder> {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("sse4.2") {
-        return cranelift_native::builder().map_err(|why| Error::Device(format!("cannot compile for this CPU: {why}")));
-    }
-    Err(Error::Device("Frit's CPU device needs an x86-64 processor with SSE4.2".into()))
-}
-
-/// The widest vectors that this machine has a back end for.
-pub fn host_width() -> Width {
-    if avx::is_supported() { Width::Wide } else { Width::Narrow }
-}
 
 #[derive(Clone)]
 pub struct Compiler {
-    isa: OwnedTargetIsa,
-    width: Width,
+    pub machine: Machine,
+    /// Unless Frit's own back end takes the machine.
+    cranelift: Option<OwnedTargetIsa>,
 }
 
 impl Compiler {
-    pub fn new(isa: &isa::Builder, width: Width) -> Result<Self> {
-        Ok(Self { isa: configure(isa)?, width })
+    pub fn new(machine: Machine) -> Result<Self> {
+        match machine.isa {
+            Isa::Sse => Self::with_cranelift(&sse::host()?, machine.lanes),
+            _ => Ok(Self { machine, cranelift: None }),
+        }
+    }
+
+    pub fn with_cranelift(isa: &isa::Builder, lanes: usize) -> Result<Self> {
+        Ok(Self { machine: Machine { isa: Isa::Sse, lanes }, cranelift: Some(sse::configure(isa)?) })
     }
 
     /// All that machine code depends on beside its kernel: the back end, and the extensions of the instruction set.
     pub fn identity(&self) -> String {
-        self.isa.isa_flags().iter().fold(format!("{:?}", self.width), |text, flag| format!("{text} {flag}"))
+        let flags = self.cranelift.iter().flat_map(|isa| isa.isa_flags());
+        flags.fold(self.machine.isa.to_string(), |text, flag| format!("{text} {flag}"))
     }
 
     pub fn function(&self, kernel: &Kernel, is_threaded: bool) -> Function {
-        emit::function(kernel, &*self.isa, self.width, is_threaded)
+        emit::function(kernel, self.machine, is_threaded)
     }
 
     /// Machine code that runs at any aligned address, and whether it runs in any process.
     pub fn compile(&self, kernel: &Kernel, is_threaded: bool) -> Result<(Vec<u8>, bool)> {
         let function = self.function(kernel, is_threaded);
-        match self.width {
-            Width::Narrow => compile_narrow(function, &*self.isa),
-            Width::Wide => Ok((avx::compile(function), true)),
+        if cfg!(any(test, debug_assertions)) {
+            vector::verify(&function).map_err(|why| Error::Bug(format!("the vector IR of {}: {why}", kernel.name)))?;
+        }
+        match &self.cranelift {
+            Some(isa) => sse::compile(&function, &**isa),
+            None => Ok((avx::compile(&function), true)),
         }
     }
-}
-
-fn configure(builder: &isa::Builder) -> Result<OwnedTargetIsa> {
-    let mut flags = settings::builder();
-    let verify = if cfg!(debug_assertions) { "true" } else { "false" };
-    let settings = [
-        ("opt_level", "none"),
-        ("enable_verifier", verify),
-        ("unwind_info", "false"),
-        // A large kernel's frame must not step over the stack's guard page.
-        ("enable_probestack", "true"),
-        ("probestack_strategy", "inline"),
-    ];
-    for (name, value) in settings {
-        flags.set(name, value).map_err(|error| Error::Bug(format!("Cranelift's setting {name}: {error}")))?;
-    }
-    builder.finish(settings::Flags::new(flags)).map_err(|error| Error::Device(format!("Cranelift: {error}")))
-}
-
-fn compile_narrow(function: Function, isa: &dyn TargetIsa) -> Result<(Vec<u8>, bool)> {
-    let name = function.name.clone();
-    let mut context = Context::for_function(function);
-    let compiled = (context.compile(isa, &mut ControlPlane::default()))
-        .map_err(|error| Error::Bug(format!("Cranelift refused the kernel {name}: {:?}", error.inner)))?;
-    let mut bytes = compiled.code_buffer().to_vec();
-    // A processor without fused multiply-add calls a routine that rounds only once.
-    for reloc in compiled.buffer.relocs() {
-        let routine = match (reloc.kind, &reloc.target) {
-            (Reloc::Abs8, FinalizedRelocTarget::ExternalName(ExternalName::LibCall(LibCall::FmaF32))) => {
-                fma_f32 as *const ()
-            }
-            (Reloc::Abs8, FinalizedRelocTarget::ExternalName(ExternalName::LibCall(LibCall::FmaF64))) => {
-                fma_f64 as *const ()
-            }
-            _ => return Err(Error::Bug(format!("the kernel {name} needs the relocation {reloc:?}"))),
-        };
-        bytes[reloc.offset as usize..][..8].copy_from_slice(&(routine as i64 + reloc.addend).to_le_bytes());
-    }
-    Ok((bytes, compiled.buffer.relocs().is_empty()))
-}
-
-extern "C" fn fma_f32(a: f32, b: f32, c: f32) -> f32 {
-    a.mul_add(b, c)
-}
-
-extern "C" fn fma_f64(a: f64, b: f64, c: f64) -> f64 {
-    a.mul_add(b, c)
 }
 
 /// Cranelift mixes legacy SSE with VEX instructions. Intel's processors run that mixture tens of times slower while the

@@ -14,10 +14,11 @@ use frit_runtime::{Callable, Device, DevicePtr, Fence, HostCall, Interrupts, Ker
 use frit_types::{Call, Error, Result};
 
 use crate::call::CpuCall;
-use crate::code::{self, Compiler, Executable};
+use crate::code::{Compiler, Executable};
+use crate::emit;
+use crate::machine::Machine;
 use crate::memory::Heap;
 use crate::pool::Pool;
-use crate::{LANES, emit};
 
 /// The least [`Kernel::work`] that is worth a thread.
 const WORK_PER_THREAD: u64 = 250_000;
@@ -50,13 +51,15 @@ pub struct CpuDevice {
 impl CpuDevice {
     /// This machine's processor, with as many threads as the process may use.
     pub fn new() -> Result<Self> {
-        let compiler = Compiler::new(&code::host()?, code::host_width())?;
-        Self::with(compiler, thread::available_parallelism().map_or(1, usize::from))
+        let machine = Machine::supported().last();
+        let machine =
+            machine.ok_or_else(|| Error::Device("Frit's CPU device needs an x86-64 processor with SSE4.2".into()))?;
+        Self::with(Compiler::new(machine)?, thread::available_parallelism().map_or(1, usize::from))
     }
 
     pub(crate) fn with(compiler: Compiler, threads: usize) -> Result<Self> {
         Ok(Self {
-            target: Target::cpu(LANES as u32),
+            target: Target::cpu(compiler.machine.lanes as u32),
             identity: compiler.identity(),
             compiler,
             heap: Heap::new()?,
@@ -118,7 +121,7 @@ impl Device for CpuDevice {
     }
 
     fn code_extension(&self) -> &'static str {
-        "clif"
+        "vector"
     }
 
     fn is_host(&self) -> bool {
@@ -154,7 +157,7 @@ impl Device for CpuDevice {
 
     fn load(&self, kernels: &[Kernel], loading: &Loading) -> Result<Box<dyn Module>> {
         let load = |kernel: &Kernel| {
-            if kernel.block_threads as usize != LANES || kernel.is_cooperative() {
+            if kernel.block_threads != self.target.warp || kernel.is_cooperative() {
                 return Err(Error::Bug(format!("the kernel {} was not planned for the CPU", kernel.name)));
             }
             let scratch_lines = emit::scratch_bytes(kernel).div_ceil(size_of::<CacheLine>());

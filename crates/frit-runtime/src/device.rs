@@ -184,6 +184,6 @@ pub struct KernelReport {
     pub max_threads: Option<u32>,
     /// The share of a processor's threads that the kernel keeps resident.
     pub occupancy: Option<f64>,
-    /// PTX, Cranelift IR or kernel IR.
+    /// PTX, vector IR or kernel IR.
     pub code: String,
 }

@@ -97,7 +97,7 @@ impl CompiledKernel {
         &self.0.source
     }
 
-    /// PTX for a GPU, real or simulated; Cranelift IR for the CPU.
+    /// PTX for a GPU, real or simulated; vector IR for the CPU.
     pub fn code(&self) -> &str {
         &self.0.report.code
     }

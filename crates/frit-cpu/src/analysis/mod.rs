@@ -16,7 +16,7 @@ use cranelift_entity::{EntitySet, SecondaryMap};
 use frit_kernel::{Binary, Expr, Kernel, Reg, Space, Stmt, Ty, Var};
 pub use pattern::{Claim, Guess, Pattern};
 
-use crate::{LANES, LaneSet};
+use crate::lanes::{LaneSet, MAX_LANES};
 
 #[derive(Clone, Copy, Default)]
 pub struct RegFacts {
@@ -24,7 +24,7 @@ pub struct RegFacts {
     pub guess: Option<Guess>,
     pub expr: Option<Expr>,
     /// For a predicate, the lanes in which it is always false.
-    never: u8,
+    never: u16,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -43,7 +43,7 @@ pub struct Analysis<'a> {
     /// The conditions of the loops that diverge.
     divergent: EntitySet<Reg>,
     /// The variables that are used beyond the statement list that first sets them.
-    unscoped: EntitySet<Var>,
+    pub unscoped: EntitySet<Var>,
     declared: EntitySet<Var>,
     changed: bool,
 }
@@ -63,7 +63,7 @@ impl<'a> Analysis<'a> {
         // Variables and loops start out as regular as can be and only ever lose that, so this ends.
         while std::mem::take(&mut this.changed) {
             this.declared.clear();
-            this.visit(&kernel.body, LaneSet::ALL, 0);
+            this.visit(&kernel.body, LaneSet::all(kernel.block_threads as usize), 0);
         }
         this
     }
@@ -78,7 +78,7 @@ impl<'a> Analysis<'a> {
     }
 
     /// The bits of each lane of a register, if they are known at compile time.
-    pub fn lanes(&self, reg: Reg) -> Option<[u64; LANES]> {
+    pub fn lanes(&self, reg: Reg) -> Option<[u64; MAX_LANES]> {
         self.regs[reg].pattern?.lanes(self.kernel.regs[reg])
     }
 
@@ -124,7 +124,11 @@ impl<'a> Analysis<'a> {
                         self.vars[var].masks = masks;
                     }
                     let is_whole = masks == self.vars[var].masks;
-                    self.assign(var, self.pattern(value, possible).filter(|pattern| is_whole && pattern.certain));
+                    // Steps are added to a scalar, which a predicate does not allow.
+                    let is_number = self.kernel.vars[var] != Ty::Pred;
+                    let is_kept =
+                        |pattern: &Pattern| is_whole && pattern.certain && (is_number || pattern.is_uniform());
+                    self.assign(var, self.pattern(value, possible).filter(is_kept));
                 }
                 Stmt::Load(to, address) => {
                     let is_private = self.kernel.mems[address.mem].space == Space::Local && possible.solo().is_none();
@@ -132,7 +136,7 @@ impl<'a> Analysis<'a> {
                     to.iter().for_each(|&to| self.regs[to].pattern = is_uniform.then_some(Pattern::UNIFORM));
                 }
                 &Stmt::Shuffle { to, value, lane, width } => {
-                    let is_broadcast = width as usize == LANES && self.is_uniform(lane, possible);
+                    let is_broadcast = width == self.kernel.block_threads && self.is_uniform(lane, possible);
                     self.regs[to].pattern =
                         (is_broadcast || self.is_uniform(value, possible)).then_some(Pattern::UNIFORM);
                 }
@@ -149,7 +153,7 @@ impl<'a> Analysis<'a> {
                     for (arm, wanted) in [(then, true), (otherwise, false)] {
                         match self.narrow(possible, *condition, wanted) {
                             _ if self.is_uniform(*condition, possible) => self.visit(arm, possible, masks),
-                            LaneSet(0) => {}
+                            LaneSet::EMPTY => {}
                             narrowed => self.visit(arm, narrowed, masks + 1),
                         }
                     }

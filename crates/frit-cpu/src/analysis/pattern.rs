@@ -5,7 +5,7 @@ use std::array;
 use frit_kernel::{Binary, Cast, Expr, Kernel, Reg, Ty, Unary, eval};
 use frit_types::Direction;
 
-use crate::LANES;
+use crate::lanes::MAX_LANES;
 
 /// Steps stay below this, so that the difference of any two fits an `i32`.
 const STEP_LIMIT: u64 = 1 << 30;
@@ -17,7 +17,8 @@ const SPANS_PER_PERIOD: u64 = 4;
 /// Says that each lane holds lane 0's value plus its step, with wrap-around.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
-    pub steps: [i32; LANES],
+    /// In a shorter warp they repeat, so nothing here needs to know its length.
+    pub steps: [i32; MAX_LANES],
     /// How many low bits of lane 0 are known: 64 if all are. They prove that an aligned warp crosses no boundary.
     known: u32,
     low: u64,
@@ -58,14 +59,14 @@ fn low_bits(value: u64, count: u32) -> u64 {
 }
 
 impl Pattern {
-    pub const UNIFORM: Self = Self { steps: [0; LANES], known: 0, low: 0, certain: true };
+    pub const UNIFORM: Self = Self { steps: [0; MAX_LANES], known: 0, low: 0, certain: true };
 
     pub fn of_constant(bits: u64) -> Self {
         Self { known: 64, low: bits, ..Self::UNIFORM }
     }
 
     fn new(ty: Ty, known: u32, low: u64, step: impl Fn(usize) -> u64) -> Option<Self> {
-        let steps: [i64; LANES] = array::from_fn(|lane| eval::signed(ty, step(lane)));
+        let steps: [i64; MAX_LANES] = array::from_fn(|lane| eval::signed(ty, step(lane)));
         let limit = if ty.is_float() { 1 } else { STEP_LIMIT };
         steps.iter().all(|step| step.unsigned_abs() < limit).then(|| Self {
             steps: steps.map(|step| step as i32),
@@ -77,7 +78,7 @@ impl Pattern {
 
     /// The pattern of lanes whose `known` low bits are given, and whose other bits are alike.
     fn of_lanes(ty: Ty, known: u32, lane: impl Fn(usize) -> u64) -> Option<Self> {
-        let lanes: [u64; LANES] = array::from_fn(lane);
+        let lanes: [u64; MAX_LANES] = array::from_fn(lane);
         Self::new(ty, known, lanes[0], |lane| lanes[lane].wrapping_sub(lanes[0]))
     }
 
@@ -86,7 +87,7 @@ impl Pattern {
     }
 
     fn is_flat(&self) -> bool {
-        self.steps == [0; LANES]
+        self.steps == [0; MAX_LANES]
     }
 
     pub fn is_uniform(&self) -> bool {
@@ -94,7 +95,7 @@ impl Pattern {
     }
 
     /// Every lane's bits, if they are known at compile time.
-    pub fn lanes(&self, ty: Ty) -> Option<[u64; LANES]> {
+    pub fn lanes(&self, ty: Ty) -> Option<[u64; MAX_LANES]> {
         (self.certain && self.known == 64)
             .then(|| array::from_fn(|lane| eval::truncate(ty, self.low.wrapping_add(self.step(lane)))))
     }
@@ -116,7 +117,7 @@ impl Pattern {
     }
 
     /// Each lane's `count` low bits, if those are known and all lanes agree in the rest.
-    fn within(&self, ty: Ty, count: u32) -> Option<[u64; LANES]> {
+    fn within(&self, ty: Ty, count: u32) -> Option<[u64; MAX_LANES]> {
         let first = low_bits(self.low, count);
         let lanes = array::from_fn(|lane| eval::truncate(ty, first.wrapping_add(self.step(lane))));
         (count <= self.known && lanes.iter().all(|&bits| bits == low_bits(bits, count))).then_some(lanes)
@@ -173,7 +174,7 @@ pub fn infer(kernel: &Kernel, ty: Ty, expr: Expr, pattern: impl Fn(Reg) -> Optio
     let (mut result, guess) =
         special.or_else(|| patterns.iter().all(Pattern::is_flat).then_some((Pattern::UNIFORM, None)))?;
     result.certain = guess.is_none() && patterns.iter().all(|pattern| pattern.certain);
-    // Guesses serve addresses and branches. Cranelift would keep a guessed division even if nothing used it.
+    // Guesses serve addresses and branches, and are not worth a second division.
     let divides = matches!(expr, Expr::Binary(Binary::Div | Binary::Rem | Binary::UDiv | Binary::URem, ..));
     let is_wasted = ty.is_float() || (divides && patterns[1].constant().is_none());
     (result.certain || !is_wasted).then_some((result, guess))
@@ -181,17 +182,18 @@ pub fn infer(kernel: &Kernel, ty: Ty, expr: Expr, pattern: impl Fn(Reg) -> Optio
 
 /// Evaluates what depends on nothing but constants and the lane's number.
 fn fold(kernel: &Kernel, ty: Ty, expr: Expr, patterns: &[Pattern]) -> Option<Pattern> {
-    let mut operands = [[0; LANES]; 3];
+    let mut operands = [[0; MAX_LANES]; 3];
     for ((slot, pattern), reg) in operands.iter_mut().zip(patterns).zip(expr.operands()) {
         *slot = pattern.lanes(kernel.regs[reg])?;
     }
-    let mut lanes = [0; LANES];
-    for (lane, bits) in lanes.iter_mut().enumerate() {
+    let is_flat = expr != Expr::Thread && patterns.iter().all(Pattern::is_flat);
+    let mut lanes = [0; MAX_LANES];
+    for (lane, bits) in lanes.iter_mut().enumerate().take(if is_flat { 1 } else { MAX_LANES }) {
         let [a, b, c] = operands.map(|lanes| lanes[lane]);
         *bits = match expr {
             Expr::Block | Expr::Get(_) | Expr::Pair(..) => return None,
             Expr::Const(bits) => return Some(Pattern::of_constant(bits)),
-            Expr::Thread => lane as u64,
+            Expr::Thread => lane as u64 % u64::from(kernel.block_threads),
             Expr::Unary(op, _) => eval::unary(op, ty, a),
             Expr::Binary(op, ..) => eval::binary(op, ty, a, b),
             Expr::Compare(direction, x, _) => eval::compare(direction, kernel.regs[x], a, b).into(),
@@ -201,7 +203,7 @@ fn fold(kernel: &Kernel, ty: Ty, expr: Expr, patterns: &[Pattern]) -> Option<Pat
             Expr::Cast(cast, x) => eval::cast(cast, kernel.regs[x], ty, a),
         };
     }
-    Pattern::of_lanes(ty, 64, |lane| lanes[lane])
+    if is_flat { Some(Pattern::of_constant(lanes[0])) } else { Pattern::of_lanes(ty, 64, |lane| lanes[lane]) }
 }
 
 fn binary(op: Binary, ty: Ty, (x, a): (Reg, Pattern), (y, b): (Reg, Pattern)) -> Outcome {

@@ -226,7 +226,7 @@ impl Encoder<'_> {
                 self.bytes.extend(&bits.to_le_bytes()[..if is_long { 8 } else { 4 }]);
             }
             (Class::Vector, Operand::Register(register), _, Some([0, 0, 0, 0])) => {
-                self.encode(VPXOR.l(false), Some(register), Some(register), to);
+                self.encode(VPXOR.length(16), Some(register), Some(register), to);
             }
             (Class::General, Operand::Register(to), ..) => self.encode(MOV.w(true), Some(to), None, from),
             (Class::Vector, Operand::Register(to), ..) => self.encode(VMOVAPS, Some(to), None, from),
@@ -290,7 +290,7 @@ impl Encoder<'_> {
     fn opcode(&mut self, code: Code, rxb: u8, vvvv: u8) {
         let w = u8::from(code.w);
         if code.is_vex {
-            let last = (!vvvv & 15) << 3 | u8::from(code.l) << 2 | code.prefix as u8;
+            let last = (!vvvv & 15) << 3 | u8::from(code.length == 32) << 2 | code.prefix as u8;
             if code.map == Map::M0F && !code.w && rxb & 0b011 == 0 {
                 self.bytes.extend([0xc5, (!rxb & 0b100) << 5 | last]);
             } else {

@@ -1,41 +1,28 @@
-//! Frit's own back end for x86-64 with AVX2: from the emitter's wide Cranelift IR to machine code.
+//! Frit's own back end for x86-64 with AVX2: from the vector IR to machine code.
 //!
-//! It is small and quick because it takes only what the emitter writes. A function calls nothing, and its control flow
-//! is structured: each block comes after all its predecessors but for back edges, a loop is a run of blocks that ends
-//! in its one back edge, and code after a loop is reached only through the block that follows it.
+//! It is small and quick because a function calls nothing, and its control flow is structured.
 //!
 //! `select` chooses instructions on virtual registers, `tidy` prepares them for `allocate`, and `encode` lays them out.
 //! Every vector instruction has a VEX encoding, so none waits on the upper half of a register.
 
 mod allocate;
 mod encode;
+mod format;
 mod opcodes;
 mod program;
 mod select;
 mod tidy;
 
-use cranelift_codegen::ir::Function;
+use crate::vector::Function;
 
-/// Whether this processor has all the extensions that the code may use.
-pub fn is_supported() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::is_x86_feature_detected as has;
-        has!("avx2") && has!("fma") && has!("f16c") && has!("bmi1") && has!("bmi2") && has!("lzcnt") && has!("popcnt")
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
-
-/// Machine code for the System V calling convention, which runs at any multiple of 32 bytes in any process.
-pub fn compile(function: Function) -> Vec<u8> {
+/// Machine code for the System V calling convention, which runs at any multiple of 64 bytes in any process.
+pub fn compile(function: &Function) -> Vec<u8> {
     let program = prepare(function);
     encode::function(&program, &allocate::registers(&program))
 }
 
-fn prepare(mut function: Function) -> program::Program {
-    function.dfg.resolve_all_aliases();
-    let mut program = select::instructions(&function);
+fn prepare(function: &Function) -> program::Program {
+    let mut program = select::instructions(function);
     let uses = tidy::remove_dead_code(&mut program);
     tidy::sink_loads(&mut program, &uses);
     tidy::close_loops(&mut program);
@@ -44,7 +31,7 @@ fn prepare(mut function: Function) -> program::Program {
 
 /// How often each innermost loop that is not cold touches the stack on an iteration.
 #[cfg(test)]
-pub fn stack_accesses(function: Function) -> Vec<usize> {
+pub fn stack_accesses(function: &Function) -> Vec<usize> {
     use allocate::Step;
     use program::{Address, Operand};
 

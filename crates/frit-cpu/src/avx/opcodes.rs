@@ -1,8 +1,8 @@
 //! The instructions that are used, as data: how each is encoded, and what the later passes must know of it.
 
-use cranelift_codegen::ir::Type;
-use cranelift_codegen::ir::types::I64;
+use frit_kernel::Cell;
 
+use super::format::{Format, XMM};
 use super::program::Class;
 
 /// Where the result and the three operands go. Only the second operand may be in memory, except in [`Shape::Fused`].
@@ -95,7 +95,8 @@ pub struct Code {
     pub map: Map,
     pub opcode: u8,
     pub w: bool,
-    pub l: bool,
+    /// The bytes of its longest vector.
+    pub length: u8,
     /// What `reg` holds if no operand does.
     pub digit: u8,
     pub immediate: Immediate,
@@ -119,7 +120,7 @@ macro_rules! setters {
 }
 
 impl Code {
-    setters!(prefix: Prefix, opcode: u8, w: bool, l: bool, digit: u8, shape: Shape, effect: Effect, class: Class);
+    setters!(prefix: Prefix, opcode: u8, w: bool, length: u8, digit: u8, shape: Shape, effect: Effect, class: Class);
     setters!(reads: u8, commutes: bool, immediate: Immediate);
 
     pub const fn byte(self, byte: u8) -> Self {
@@ -127,7 +128,7 @@ impl Code {
     }
 
     const fn xmm(self) -> Self {
-        self.l(false).reads(16)
+        self.length(16).reads(16)
     }
 
     const fn commutative(self) -> Self {
@@ -142,24 +143,35 @@ impl Code {
         self.shape(Shape::Consume).effect(Effect::SetsFlags)
     }
 
-    /// The same operation on general registers that hold `ty`.
-    pub fn on(self, ty: Type) -> Self {
-        self.w(ty == I64).reads(if ty == I64 { 8 } else { 4 })
+    /// The same operation on general registers that hold `format`.
+    pub fn on(self, format: Format) -> Self {
+        self.w(format.is_long()).reads(format.bytes as u8)
     }
 
-    /// The same operation on floats of `ty`, scalar or vector.
-    pub fn of(self, ty: Type) -> Self {
-        let prefix = match (ty.is_vector(), ty.lane_bits()) {
-            (true, 32) => Prefix::None,
-            (true, _) => Prefix::P66,
-            (false, 32) => Prefix::F3,
-            (false, _) => Prefix::F2,
+    /// The same operation on floats, scalar or vector.
+    pub fn of(self, format: Format) -> Self {
+        let prefix = match (format.is_vector(), format.is_long()) {
+            (true, false) => Prefix::None,
+            (true, true) => Prefix::P66,
+            (false, false) => Prefix::F3,
+            (false, true) => Prefix::F2,
         };
-        self.prefix(prefix).sized(ty)
+        self.prefix(prefix).sized(format)
     }
 
-    fn sized(self, ty: Type) -> Self {
-        self.l(ty.is_vector()).reads(ty.bytes() as u8)
+    /// The same operation on the shortest vectors that hold `format`.
+    pub fn at(self, format: Format) -> Self {
+        let bytes = format.bytes.max(XMM) as u8;
+        self.length(bytes).reads(bytes)
+    }
+
+    /// The same with an operand that is half as long as the result.
+    pub fn widening(self, result: Format) -> Self {
+        self.at(result).reads(result.bytes as u8 / 2)
+    }
+
+    fn sized(self, format: Format) -> Self {
+        self.at(format).reads(format.bytes as u8)
     }
 
     pub fn writes_memory(self) -> bool {
@@ -174,7 +186,7 @@ const fn vex(prefix: Prefix, map: Map, opcode: u8) -> Code {
         map,
         opcode,
         w: false,
-        l: true,
+        length: 32,
         digit: 0,
         immediate: Immediate::None,
         shape: Shape::Plain,
@@ -194,7 +206,7 @@ const fn packed(map: Map, opcode: u8) -> Code {
 }
 
 const fn general(map: Map, opcode: u8) -> Code {
-    Code { is_vex: false, ..vex(Prefix::None, map, opcode).l(false).class(Class::General).reads(4) }
+    Code { is_vex: false, ..vex(Prefix::None, map, opcode).length(16).class(Class::General).reads(4) }
 }
 
 const fn basic(opcode: u8) -> Code {
@@ -228,7 +240,7 @@ pub const IDIV: Code = basic(0xf7).digit(7).shape(Shape::Accumulate(Accumulation
 pub const SHL: Code = basic(0xc1).digit(4).shape(Shape::InPlace);
 pub const SHR: Code = SHL.digit(5);
 pub const SAR: Code = SHL.digit(7);
-pub const SHLX: Code = packed(M38, 0xf7).l(false).class(Class::General);
+pub const SHLX: Code = packed(M38, 0xf7).length(16).class(Class::General);
 pub const SHRX: Code = SHLX.prefix(Prefix::F2);
 pub const SARX: Code = SHLX.prefix(Prefix::F3);
 pub const POPCNT: Code = general(M0F, 0xb8).prefix(Prefix::F3);
@@ -268,8 +280,8 @@ pub const VCVT_FLOAT: Code = float(0x5a);
 pub const VCVT_FROM_GENERAL: Code = float(0x2a);
 pub const VCVTT_TO_GENERAL: Code = float(0x2c).class(Class::General);
 
-pub fn vmov_load(bytes: u32) -> Code {
-    let code = float(0x10).shape(Shape::Load).l(bytes == 32).reads(bytes as u8);
+pub fn vmov_load(bytes: usize) -> Code {
+    let code = float(0x10).shape(Shape::Load).length(bytes.max(XMM) as u8).reads(bytes as u8);
     match bytes {
         4 => code.prefix(Prefix::F3),
         8 => code.prefix(Prefix::F2),
@@ -277,53 +289,102 @@ pub fn vmov_load(bytes: u32) -> Code {
     }
 }
 
-pub fn vmov_store(bytes: u32) -> Code {
+pub fn vmov_store(bytes: usize) -> Code {
     vmov_load(bytes).opcode(0x11).storing()
 }
 
-pub fn vround(ty: Type) -> Code {
-    packed(M3A, 0x08 + u8::from(ty.lane_bits() == 64) + 2 * u8::from(!ty.is_vector())).sized(ty)
+pub fn vround(format: Format) -> Code {
+    packed(M3A, 0x08 + u8::from(format.is_long()) + 2 * u8::from(!format.is_vector())).sized(format)
 }
 
-pub fn vucomis(ty: Type) -> Code {
-    float(0x2e).prefix(if ty.bits() == 64 { Prefix::P66 } else { Prefix::None }).sized(ty).testing()
+pub fn vucomis(format: Format) -> Code {
+    float(0x2e).prefix(if format.is_long() { Prefix::P66 } else { Prefix::None }).sized(format).testing()
 }
 
 /// The 132 form, from which the allocator makes the other two.
-pub fn vfma(ty: Type, negates_product: bool, negates_addend: bool) -> Code {
-    let opcode = 0x98 + u8::from(!ty.is_vector()) + 2 * u8::from(negates_addend) + 4 * u8::from(negates_product);
-    packed(M38, opcode).w(ty.lane_bits() == 64).sized(ty).shape(Shape::Fused)
+pub fn vfma(format: Format, negates_product: bool, negates_addend: bool) -> Code {
+    let opcode = 0x98 + u8::from(!format.is_vector()) + 2 * u8::from(negates_addend) + 4 * u8::from(negates_product);
+    packed(M38, opcode).w(format.is_long()).sized(format).shape(Shape::Fused)
 }
 
 pub const FMA_213: u8 = 0x10;
 pub const FMA_231: u8 = 0x20;
 
-/// An operation on 32-bit lanes, and the same on 64-bit ones.
-pub struct Pair(Code, Code);
+pub fn vbroadcast(format: Format) -> Code {
+    packed(M38, 0x18 + u8::from(format.is_long())).at(format).reads(format.scalar().bytes as u8)
+}
+
+/// Repeats 16 bytes of memory.
+pub fn vbroadcast_piece(format: Format, bytes: usize) -> Code {
+    packed(M38, 0x1a).at(format).reads(bytes as u8)
+}
+
+/// Takes the number of a piece of 16 bytes.
+pub fn vinsert(format: Format, bytes: usize) -> Code {
+    packed(M3A, 0x18).at(format).reads(bytes as u8)
+}
+
+pub fn vextract(format: Format, bytes: usize) -> Code {
+    let code = vinsert(format, bytes);
+    code.opcode(code.opcode + 1).shape(Shape::Extract)
+}
+
+/// Picks pieces of 16 bytes from the longest register, which is both operands.
+pub fn vshuffle_quads(format: Format, picks: [usize; 4]) -> Code {
+    packed(M3A, 0x06).at(format).byte((picks[1] << 4 | picks[0]) as u8)
+}
+
+/// From narrow cells to 32-bit lanes.
+pub fn vpmovzx(cell: Cell, format: Format) -> Code {
+    if cell == Cell::U8 { VPMOVZXBD } else { VPMOVZXWD }.at(format).reads((cell.bytes() * format.lanes()) as u8)
+}
+
+/// An operation on 32-bit lanes, and the same on 64-bit ones if there is one.
+pub struct Pair(Code, Option<Code>);
 
 impl Pair {
-    pub fn of(&self, ty: Type) -> Code {
-        if ty.lane_bits() == 64 { self.1 } else { self.0 }
+    /// With an opcode for each.
+    const fn new(short: Code, map: Map, opcode: u8) -> Self {
+        Self(short, Some(Code { map, opcode, ..short }))
+    }
+
+    /// They differ in `w`.
+    const fn by_w(short: Code) -> Self {
+        Self(short, Some(short.w(true)))
+    }
+
+    /// AVX2 has only the first.
+    const fn short(short: Code) -> Self {
+        Self(short, None)
+    }
+
+    pub fn of(&self, format: Format) -> Code {
+        if format.is_long() { self.1.expect("the instruction takes 64-bit lanes") } else { self.0 }.at(format)
     }
 }
 
-pub const VPADD: Pair = Pair(packed(M0F, 0xfe).commutative(), packed(M0F, 0xd4).commutative());
-pub const VPSUB: Pair = Pair(packed(M0F, 0xfa), packed(M0F, 0xfb));
-pub const VPCMPEQ: Pair = Pair(packed(M0F, 0x76).commutative(), packed(M38, 0x29).commutative());
-pub const VPCMPGT: Pair = Pair(packed(M0F, 0x66), packed(M38, 0x37));
-/// Takes the digit of a kind of shift, and a count.
-pub const VPSHIFT: Pair = Pair(packed(M0F, 0x72).shape(Shape::Shift), packed(M0F, 0x73).shape(Shape::Shift));
-pub const VBROADCAST: Pair = Pair(packed(M38, 0x18).reads(4), packed(M38, 0x19).reads(8));
+const fn shift(digit: u8) -> Code {
+    packed(M0F, 0x72).shape(Shape::Shift).digit(digit)
+}
 
-pub const VPSRLV: Code = packed(M38, 0x45);
-pub const VPSRAVD: Code = packed(M38, 0x46);
-pub const VPSLLV: Code = packed(M38, 0x47);
-pub const VPMULLD: Code = packed(M38, 0x40).commutative();
+pub const VPADD: Pair = Pair::new(packed(M0F, 0xfe).commutative(), M0F, 0xd4);
+pub const VPSUB: Pair = Pair::new(packed(M0F, 0xfa), M0F, 0xfb);
+pub const VPCMPEQ: Pair = Pair::new(packed(M0F, 0x76).commutative(), M38, 0x29);
+pub const VPCMPGT: Pair = Pair::new(packed(M0F, 0x66), M38, 0x37);
+// These three take a count.
+pub const VPSLL: Pair = Pair::new(shift(6), M0F, 0x73);
+pub const VPSRL: Pair = Pair::new(shift(2), M0F, 0x73);
+pub const VPSRA: Pair = Pair::short(shift(4));
+pub const VPSLLV: Pair = Pair::by_w(packed(M38, 0x47));
+pub const VPSRLV: Pair = Pair::by_w(packed(M38, 0x45));
+pub const VPSRAV: Pair = Pair::short(packed(M38, 0x46));
+pub const VPMULL: Pair = Pair::short(packed(M38, 0x40).commutative());
+pub const VPMINS: Pair = Pair::short(packed(M38, 0x39).commutative());
+pub const VPMINU: Pair = Pair::short(packed(M38, 0x3b).commutative());
+pub const VPMAXS: Pair = Pair::short(packed(M38, 0x3d).commutative());
+pub const VPMAXU: Pair = Pair::short(packed(M38, 0x3f).commutative());
+
 pub const VPMULUDQ: Code = packed(M0F, 0xf4).commutative();
-pub const VPMINSD: Code = packed(M38, 0x39).commutative();
-pub const VPMINUD: Code = packed(M38, 0x3b).commutative();
-pub const VPMAXSD: Code = packed(M38, 0x3d).commutative();
-pub const VPMAXUD: Code = packed(M38, 0x3f).commutative();
 pub const VPAND: Code = packed(M0F, 0xdb).commutative();
 /// Inverts its first operand.
 pub const VPANDN: Code = packed(M0F, 0xdf);
@@ -337,23 +398,22 @@ pub const VMASKMOVPS_STORE: Code = packed(M38, 0x2e).storing();
 pub const VMOVD_FROM_GENERAL: Code = packed(M0F, 0x6e).xmm();
 pub const VMOVD_TO_GENERAL: Code = packed(M0F, 0x7e).xmm().shape(Shape::Extract).class(Class::General);
 pub const VPEXTRD: Code = packed(M3A, 0x16).xmm().shape(Shape::Extract).class(Class::General);
-pub const VEXTRACT_HIGH: Code = packed(M3A, 0x19).shape(Shape::Extract).byte(1);
-pub const VINSERT_HIGH: Code = packed(M3A, 0x18).reads(16).byte(1);
-pub const VSWAP_HALVES: Code = packed(M3A, 0x06).byte(1);
+pub const VPEXTRB: Code = VPEXTRD.opcode(0x14).reads(1);
+pub const VPEXTRW: Code = VPEXTRD.opcode(0x15).reads(2);
 pub const VPERMPS: Code = packed(M38, 0x16);
 pub const VPERMPD: Code = packed(M3A, 0x01).w(true);
 pub const VPERMILPS: Code = packed(M3A, 0x04);
 pub const VSHUFPS: Code = float(0xc6);
 pub const VPACKUSDW: Code = packed(M38, 0x2b).xmm();
 pub const VPACKUSWB: Code = packed(M0F, 0x67).xmm();
-pub const VPMOVSXDQ: Code = packed(M38, 0x25).reads(16);
-pub const VPMOVZXBD: Code = packed(M38, 0x31).reads(8);
-pub const VPMOVZXWD: Code = packed(M38, 0x33).reads(16);
-pub const VPMOVZXDQ: Code = packed(M38, 0x35).reads(16);
+pub const VPMOVSXDQ: Code = packed(M38, 0x25);
+pub const VPMOVZXBD: Code = packed(M38, 0x31);
+pub const VPMOVZXWD: Code = packed(M38, 0x33);
+pub const VPMOVZXDQ: Code = packed(M38, 0x35);
 pub const VCVTDQ2PS: Code = float(0x5b);
 pub const VCVTTPS2DQ: Code = float(0x5b).prefix(Prefix::F3);
 pub const VCVTDQ2PD: Code = float(0xe6).prefix(Prefix::F3).reads(16);
 pub const VCVTTPD2DQ: Code = packed(M0F, 0xe6);
-pub const VCVTPH2PS: Code = packed(M38, 0x13).reads(16);
+pub const VCVTPH2PS: Code = packed(M38, 0x13);
 /// Rounds to nearest even.
 pub const VCVTPS2PH: Code = packed(M3A, 0x1d).shape(Shape::Extract).byte(0);

@@ -28,6 +28,9 @@ impl Class {
     }
 }
 
+/// What the frame and its parts are aligned to.
+pub const SLOT_BYTES: i32 = 32;
+
 /// The contents of a register, least significant word first.
 pub type Words = [u64; 4];
 
@@ -137,7 +140,7 @@ pub struct Program {
     /// The first one's parameters are the function's.
     pub blocks: Vec<Block>,
     pub values: PrimaryMap<Virtual, Kind>,
-    /// The bytes of the frame that are taken, a multiple of 32. The first 8 hold the caller's stack pointer.
+    /// The bytes taken of the frame, a multiple of [`SLOT_BYTES`]. The first 8 hold the caller's stack pointer.
     pub frame_bytes: i32,
 }
 

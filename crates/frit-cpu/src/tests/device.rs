@@ -7,10 +7,12 @@ use frit_kernel::{Binary, Cell, Kernel, KernelId, Stmt};
 use frit_runtime::{ALIGNMENT, Device};
 use frit_types::Error;
 
-use super::{Case, DEVICE, device, for_instances, store};
-use crate::emit::Width;
+use super::{Case, best_device, devices, for_instances, store};
+use crate::CpuDevice;
+use crate::code::Compiler;
 use crate::pool::Pool;
-use crate::{CpuDevice, code};
+
+const LANES: usize = 8;
 
 #[test]
 fn more_than_the_machine_has_is_an_error() {
@@ -26,7 +28,7 @@ fn more_than_the_machine_has_is_an_error() {
 }
 
 fn fill_with_multiples(factor: i64) -> Kernel {
-    let mut case = Case::new();
+    let mut case = Case::new(LANES);
     let out = case.output(Cell::U8, 4);
     for_instances(&mut case.b, 4, |b, i| {
         let value = b.binary_imm(Binary::Mul, i, factor);
@@ -37,36 +39,38 @@ fn fill_with_multiples(factor: i64) -> Kernel {
 
 #[test]
 fn kernels_keep_their_positions_in_a_module() {
-    let module = DEVICE.load(&(0..80).map(fill_with_multiples).collect::<Vec<_>>(), &Default::default()).unwrap();
-    let (out, mut bytes) = (DEVICE.allocate(ALIGNMENT).unwrap(), [0; 4]);
+    let device = best_device(LANES);
+    let module = device.load(&(0..80).map(fill_with_multiples).collect::<Vec<_>>(), &Default::default()).unwrap();
+    let (out, mut bytes) = (device.allocate(ALIGNMENT).unwrap(), [0; 4]);
     for factor in 0..80u8 {
         module.launch(KernelId::from_u32(factor.into()), &[out]).unwrap();
-        DEVICE.download(out, &mut bytes).unwrap();
+        device.download(out, &mut bytes).unwrap();
         assert_eq!(bytes, [0, factor, 2 * factor, 3 * factor]);
     }
-    DEVICE.free(out, ALIGNMENT);
+    device.free(out, ALIGNMENT);
 }
 
 #[test]
 fn misuse_is_refused() {
-    let kernel = fill_with_multiples(1);
-    assert!(DEVICE.load(&[], &Default::default()).is_ok());
+    let (device, kernel) = (best_device(LANES), fill_with_multiples(1));
+    assert!(device.load(&[], &Default::default()).is_ok());
     assert!(matches!(
-        DEVICE.load(&[Kernel { block_threads: 32, ..kernel.clone() }], &Default::default()),
+        device.load(&[Kernel { block_threads: 32, ..kernel.clone() }], &Default::default()),
         Err(Error::Bug(_))
     ));
     assert!(matches!(
-        DEVICE.load(&[kernel], &Default::default()).unwrap().launch(KernelId::from_u32(0), &[]),
+        device.load(&[kernel], &Default::default()).unwrap().launch(KernelId::from_u32(0), &[]),
         Err(Error::Bug(_))
     ));
 }
 
 #[test]
 fn an_interrupt_ends_an_endless_loop() {
-    let mut case = Case::new();
+    let mut case = Case::new(LANES);
     case.b.repeat(|b| b.pred(true), |b| b.push(Stmt::Poll));
     let kernels = [case.finish(1).kernel];
-    for device in [code::host_width(), Width::Narrow].map(device) {
+    for &(machine, _) in devices(LANES) {
+        let device = CpuDevice::with(Compiler::new(machine).unwrap(), 1).unwrap();
         let module = device.load(&kernels, &Default::default()).unwrap();
         thread::scope(|scope| {
             let launch = scope.spawn(|| module.launch(KernelId::from_u32(0), &[]));

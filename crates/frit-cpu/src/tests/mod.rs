@@ -7,28 +7,42 @@ mod random;
 mod reference;
 mod registers;
 mod shapes;
+mod verifier;
 
 use std::sync::LazyLock;
 
 use frit_kernel::{Address, Binary, Builder, Cell, Kernel, KernelId, Mem, Memory, Reg, Space, Stmt, Ty, eval};
-use frit_runtime::{ALIGNMENT, Device, DevicePtr};
+use frit_runtime::{ALIGNMENT, Device};
 use frit_types::Direction;
 use smallvec::smallvec;
 
+use crate::CpuDevice;
 use crate::code::Compiler;
-use crate::emit::Width;
-use crate::{CpuDevice, LANES, code};
+use crate::machine::Machine;
 
-static DEVICE: LazyLock<CpuDevice> = LazyLock::new(|| device(code::host_width()));
-static NARROW: LazyLock<CpuDevice> = LazyLock::new(|| device(Width::Narrow));
+const WIDTHS: [usize; 2] = [8, 16];
 
-/// It has more threads than the machine may, so that launches are shared wherever the tests run.
-fn device(width: Width) -> CpuDevice {
-    CpuDevice::with(compiler(width), 4).unwrap()
+/// One for each back end and number of lanes that this processor can run. Each has more threads than the machine may,
+/// so that launches are shared wherever the tests run.
+static DEVICES: LazyLock<Vec<(Machine, CpuDevice)>> = LazyLock::new(|| {
+    Machine::supported()
+        .map(|machine| (machine, CpuDevice::with(Compiler::new(machine).unwrap(), 4).unwrap()))
+        .collect()
+});
+
+/// From the oldest instruction set to the newest.
+fn devices(lanes: usize) -> impl Iterator<Item = &'static (Machine, CpuDevice)> {
+    DEVICES.iter().filter(move |(machine, _)| machine.lanes == lanes)
 }
 
-fn compiler(width: Width) -> Compiler {
-    Compiler::new(&code::host().unwrap(), width).unwrap()
+fn best_device(lanes: usize) -> &'static CpuDevice {
+    &devices(lanes).last().unwrap().1
+}
+
+/// Pairs each item with each number of lanes.
+fn at_each_width<T>(items: impl IntoIterator<Item = T, IntoIter: Clone>) -> impl Iterator<Item = (usize, T)> {
+    let items = items.into_iter();
+    WIDTHS.into_iter().flat_map(move |lanes| items.clone().map(move |item| (lanes, item)))
 }
 
 /// A kernel being written, and the cells that its buffers start with.
@@ -38,8 +52,8 @@ struct Case {
 }
 
 impl Case {
-    fn new() -> Self {
-        Self { b: Builder::new(DEVICE.target()), buffers: vec![] }
+    fn new(lanes: usize) -> Self {
+        Self { b: Builder::new(best_device(lanes).target()), buffers: vec![] }
     }
 
     fn buffer(&mut self, cell: Cell, cells: impl IntoIterator<Item = u64>) -> Mem {
@@ -55,9 +69,10 @@ impl Case {
     }
 
     fn finish(self, instances: usize) -> Ready {
-        let (params, blocks) = (self.buffers.len(), instances.div_ceil(LANES) as u32);
-        let kernel = Kernel { name: "test".into(), params, blocks, block_threads: LANES as u32, ..self.b.finish() };
-        frit_kernel::verify(&kernel, DEVICE.target()).unwrap();
+        let (params, target) = (self.buffers.len(), self.b.target);
+        let blocks = (instances as u32).div_ceil(target.warp);
+        let kernel = Kernel { name: "test".into(), params, blocks, block_threads: target.warp, ..self.b.finish() };
+        frit_kernel::verify(&kernel, target).unwrap();
         Ready { kernel, buffers: self.buffers }
     }
 }
@@ -68,10 +83,9 @@ struct Ready {
 }
 
 impl Ready {
-    /// Checks both back ends, where the machine can run both.
+    /// Checks every back end that the machine can run.
     fn check(&self) {
-        self.check_on(&DEVICE);
-        self.check_on(&NARROW);
+        devices(self.kernel.block_threads as usize).for_each(|(_, device)| self.check_on(device));
     }
 
     /// Compares every cell with the evaluator's, and checks that nothing was written past a buffer's end.
@@ -88,29 +102,23 @@ impl Ready {
             device.upload(args[images.len()], &image).unwrap();
             images.push(image);
         }
-        launch(device, &self.kernel, &args);
+        let module = device.load(std::slice::from_ref(&self.kernel), &Default::default()).unwrap();
+        module.launch(KernelId::from_u32(0), &args).unwrap();
+        let text = || format!("{}\n{}", self.kernel, module.report(KernelId::from_u32(0)).code);
         for (param, (mut image, expected)) in images.into_iter().zip(expected).enumerate() {
             device.download(args[param], &mut image).unwrap();
             device.free(args[param], image.len());
             let cell = self.buffers[param].0;
             let (cells, margin) = image.split_at(expected.len() * cell.bytes());
-            assert!(margin.iter().all(|&byte| byte == 0xaa), "buffer {param} overflowed in\n{}", self.kernel);
+            assert!(margin.iter().all(|&byte| byte == 0xaa), "buffer {param} overflowed in\n{}", text());
             let is_nan = |bits| cell.ty().is_float() && eval::float(cell.ty(), bits).is_nan();
             for (index, (bytes, wanted)) in cells.chunks(cell.bytes()).zip(expected).enumerate() {
                 let got = bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
                 let agrees = got == wanted || (is_nan(got) && is_nan(wanted));
-                assert!(agrees, "cell {index} of buffer {param} is {got:#x}, not {wanted:#x}, in\n{}", self.kernel);
+                assert!(agrees, "cell {index} of buffer {param} is {got:#x}, not {wanted:#x}, in\n{}", text());
             }
         }
     }
-}
-
-fn launch(device: &CpuDevice, kernel: &Kernel, args: &[DevicePtr]) {
-    device
-        .load(std::slice::from_ref(kernel), &Default::default())
-        .unwrap()
-        .launch(KernelId::from_u32(0), args)
-        .unwrap();
 }
 
 fn cell_of(ty: Ty) -> Cell {
@@ -124,7 +132,7 @@ fn cell_of(ty: Ty) -> Cell {
 
 fn instance(b: &mut Builder) -> Reg {
     let (block, thread) = (b.block(), b.thread());
-    let first = b.binary_imm(Binary::Mul, block, LANES as i64);
+    let first = b.binary_imm(Binary::Mul, block, b.target.warp.into());
     b.binary(Binary::Add, first, thread)
 }
 

@@ -2,12 +2,13 @@
 
 use cranelift_codegen::isa;
 use frit_kernel::{Binary, Builder, Cast, Cell, Reg, Ty, Unary, eval};
+use frit_runtime::Device;
 use frit_types::Direction;
 
-use super::{Case, DEVICE, NARROW, cell_of, for_instances, instance, load, store};
+use super::{Case, DEVICES, at_each_width, cell_of, for_instances, instance, load, store};
 use crate::code::Compiler;
-use crate::emit::Width;
-use crate::{CpuDevice, LANES, code};
+use crate::machine::Isa;
+use crate::{CpuDevice, sse};
 
 const INTEGERS: [Ty; 2] = [Ty::I32, Ty::I64];
 const FLOATS: [Ty; 2] = [Ty::F32, Ty::F64];
@@ -32,13 +33,14 @@ type Operands = [(Ty, Vec<u64>)];
 /// uniform, and with the last a constant.
 fn check_on(device: &CpuDevice, operands: &Operands, op: &dyn Fn(&mut Builder, &[Reg]) -> Reg) {
     let combinations: usize = operands.iter().map(|(_, values)| values.len()).product();
-    let (last, instances) = (operands.len() - 1, combinations.next_multiple_of(LANES));
+    let lanes = device.target().warp as usize;
+    let (last, instances) = (operands.len() - 1, combinations.next_multiple_of(lanes));
     for uniform_from in [operands.len(), last, 0] {
-        let mut case = Case::new();
+        let mut case = Case::new(lanes);
         let (instance, block, mut period) = (instance(&mut case.b), case.b.block(), 1);
         let mut args = vec![];
         for (position, (ty, values)) in operands.iter().enumerate() {
-            let mem = case.buffer(cell_of(*ty), (0..instances * LANES).map(|i| values[i / period % values.len()]));
+            let mem = case.buffer(cell_of(*ty), (0..instances * lanes).map(|i| values[i / period % values.len()]));
             period *= values.len();
             let value = load(&mut case.b, mem, if position < uniform_from { instance } else { block });
             args.push(if *ty == Ty::Pred { case.b.compare_imm(Direction::Ne, value, 0) } else { value });
@@ -51,10 +53,10 @@ fn check_on(device: &CpuDevice, operands: &Operands, op: &dyn Fn(&mut Builder, &
         for value in lasts {
             args[last] = value;
             let result = op(&mut case.b, &args);
-            let out = case.output(cell_of(case.b.ty(result)), instances * LANES);
+            let out = case.output(cell_of(case.b.ty(result)), instances * lanes);
             store(&mut case.b, out, instance, result);
         }
-        case.finish(instances * LANES).check_on(device);
+        case.finish(instances * lanes).check_on(device);
     }
 }
 
@@ -85,6 +87,12 @@ fn all_operations(device: &CpuDevice) {
         for op in [Shl, UShr, SShr] {
             check_on(device, &[(ty, edges(ty)), (Ty::I32, (0..ty.bits().into()).collect())], &|b, x| {
                 b.binary(op, x[0], x[1])
+            });
+        }
+        for (left, right) in [(1, ty.bits() - 1), (13, ty.bits() - 13), (13, 13)] {
+            check(&[ty], &|b, x| {
+                let (high, low) = (b.binary_imm(Shl, x[0], left), b.binary_imm(UShr, x[0], right.into()));
+                b.binary(Or, high, low)
             });
         }
         for &direction in Direction::ALL {
@@ -131,26 +139,25 @@ fn all_operations(device: &CpuDevice) {
 
 #[test]
 fn operations_match_their_definitions() {
-    all_operations(&DEVICE);
+    DEVICES.iter().filter(|(machine, _)| machine.isa != Isa::Sse).for_each(|(_, device)| all_operations(device));
 }
 
 #[test]
 fn operations_match_in_narrow_vectors() {
-    all_operations(&NARROW);
+    DEVICES.iter().filter(|(machine, _)| machine.isa == Isa::Sse).for_each(|(_, device)| all_operations(device));
 }
 
 #[test]
 fn operations_match_without_avx_or_fma() {
     use cranelift_codegen::settings::Configurable;
-    let mut old = isa::lookup(code::host().unwrap().triple().clone()).unwrap();
+    let mut old = isa::lookup(sse::host().unwrap().triple().clone()).unwrap();
     old.enable("nehalem").unwrap();
-    all_operations(&CpuDevice::with(Compiler::new(&old, Width::Narrow).unwrap(), 1).unwrap());
+    all_operations(&CpuDevice::with(Compiler::with_cranelift(&old, 8).unwrap(), 1).unwrap());
 }
 
 #[test]
 fn half_precision_conversions_round_to_even() {
-    half_precision_conversions(&DEVICE);
-    half_precision_conversions(&NARROW);
+    DEVICES.iter().for_each(|(_, device)| half_precision_conversions(device));
 }
 
 fn half_precision_conversions(device: &CpuDevice) {
@@ -168,8 +175,8 @@ fn half_precision_conversions(device: &CpuDevice) {
 
 #[test]
 fn inactive_lanes_do_not_trap_on_division() {
-    for op in [Binary::Div, Binary::Rem, Binary::UDiv, Binary::URem] {
-        let mut case = Case::new();
+    for (lanes, op) in at_each_width([Binary::Div, Binary::Rem, Binary::UDiv, Binary::URem]) {
+        let mut case = Case::new(lanes);
         let dividends = case.buffer(Cell::I32, [1 << 31; 16]);
         let divisors = case.buffer(Cell::I32, [0, 5, u64::MAX, 7].repeat(4));
         for_instances(&mut case.b, 16, |b, i| {

@@ -6,8 +6,8 @@ use frit_kernel::{Address, Atomic, Binary, Builder, Cast, Cell, Mem, Memory, Reg
 use frit_types::Direction;
 use smallvec::smallvec;
 
-use super::{Case, DEVICE, Ready, cell_of, count_to, for_instances, instance, store};
-use crate::LANES;
+use super::{Case, Ready, at_each_width, cell_of, count_to, devices, for_instances, instance, store};
+use crate::machine::Isa;
 
 const SEEDS: u64 = 600;
 const CROWDED_SEEDS: u64 = 300;
@@ -64,7 +64,7 @@ impl Generator {
             }
             3 => {
                 let thread = b.thread();
-                b.compare_imm(direction, thread, self.below(LANES) as i64)
+                b.compare_imm(direction, thread, self.below(b.target.warp as usize) as i64)
             }
             _ => first,
         }
@@ -216,11 +216,11 @@ impl Generator {
     }
 }
 
-fn random_kernel(seed: u64, crowd: usize) -> Ready {
+fn random_kernel(lanes: usize, seed: u64, crowd: usize) -> Ready {
     let count: usize = [1, 5, 8, 64, 77, 99][seed as usize % 6];
-    let threads = count.next_multiple_of(LANES);
+    let threads = count.next_multiple_of(lanes);
     let mut g = Generator { state: seed, threads, regs: vec![], vars: vec![], mems: vec![], records: vec![] };
-    let mut case = Case::new();
+    let mut case = Case::new(lanes);
     g.records = [Ty::I32, Ty::I64, Ty::F32, Ty::F64].map(|ty| case.output(cell_of(ty), RECORDS * threads)).into();
     g.mems = Cell::ALL.iter().map(|&cell| case.buffer(cell, (0..70).map(|i| i * 37 % 101))).collect();
 
@@ -243,14 +243,16 @@ fn random_kernel(seed: u64, crowd: usize) -> Ready {
 
 #[test]
 fn random_kernels_match_the_evaluator() {
-    (0..SEEDS).for_each(|seed| random_kernel(seed, 0).check());
+    at_each_width(0..SEEDS).for_each(|(lanes, seed)| random_kernel(lanes, seed, 0).check());
 }
 
 /// The largest crowd makes a frame of several pages.
 #[test]
 fn crowded_kernels_match_the_evaluator() {
-    for seed in 0..CROWDED_SEEDS {
+    for (lanes, seed) in at_each_width(0..CROWDED_SEEDS) {
         let crowd = if seed % 49 == 0 { 300 } else { [8, 16, 24, 40, 64][seed as usize % 5] };
-        random_kernel(seed, crowd).check_on(&DEVICE);
+        for (_, device) in devices(lanes).filter(|(machine, _)| machine.isa != Isa::Sse) {
+            random_kernel(lanes, seed, crowd).check_on(device);
+        }
     }
 }

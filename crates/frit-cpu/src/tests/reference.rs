@@ -3,12 +3,13 @@
 use cranelift_entity::SecondaryMap;
 use frit_kernel::{Address, Atomic, Binary, Exchange, Expr, Kernel, Mem, Reg, Space, Stmt, Var, eval};
 
-use crate::{LANES, LaneSet};
+use crate::lanes::{LaneSet, MAX_LANES};
 
 pub fn run(kernel: &Kernel, buffers: &mut [Vec<u64>]) {
     for block in 0..kernel.blocks {
         let (regs, vars, scratch) = Default::default();
-        Warp { kernel, buffers, block, regs, vars, scratch }.run(&kernel.body, LaneSet::ALL);
+        Warp { kernel, buffers, block, regs, vars, scratch }
+            .run(&kernel.body, LaneSet::all(kernel.block_threads as usize));
     }
 }
 
@@ -16,9 +17,9 @@ struct Warp<'a> {
     kernel: &'a Kernel,
     buffers: &'a mut [Vec<u64>],
     block: u32,
-    regs: SecondaryMap<Reg, [u64; LANES]>,
-    vars: SecondaryMap<Var, [u64; LANES]>,
-    scratch: SecondaryMap<Mem, [Vec<u64>; LANES]>,
+    regs: SecondaryMap<Reg, [u64; MAX_LANES]>,
+    vars: SecondaryMap<Var, [u64; MAX_LANES]>,
+    scratch: SecondaryMap<Mem, [Vec<u64>; MAX_LANES]>,
 }
 
 impl Warp<'_> {
@@ -35,7 +36,7 @@ impl Warp<'_> {
                 }
                 Stmt::Loop { head, condition, body, .. } => {
                     let mut looping = active;
-                    while looping != LaneSet(0) {
+                    while looping != LaneSet::EMPTY {
                         self.run(head, looping);
                         looping = holds(self, *condition, looping);
                         self.run(body, looping);

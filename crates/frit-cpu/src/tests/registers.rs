@@ -2,15 +2,16 @@
 
 use frit_kernel::{Address, Binary, Builder, Cell, Reg, Ty, eval};
 
-use super::{Case, Ready, compiler, count_to, instance, load, store};
-use crate::emit::Width;
-use crate::{LANES, avx};
+use super::{Case, Ready, count_to, instance, load, store};
+use crate::machine::{Isa, Machine};
+use crate::{avx, emit};
 
+const LANES: usize = 8;
 const TERMS: usize = 20;
 
 fn stack_accesses(ready: &Ready) -> Vec<usize> {
     ready.check();
-    avx::stack_accesses(compiler(Width::Wide).function(&ready.kernel, false))
+    avx::stack_accesses(&emit::function(&ready.kernel, Machine { isa: Isa::Avx2, lanes: LANES }, false))
 }
 
 fn floats(count: usize) -> impl Iterator<Item = u64> {
@@ -19,7 +20,7 @@ fn floats(count: usize) -> impl Iterator<Item = u64> {
 
 /// A tile of a product, with a sum for each row and each vector of columns. `idle` values wait for the loop to end.
 fn product(rows: usize, vectors: usize, idle: usize, column: fn(&mut Builder, Reg) -> Reg) -> Ready {
-    let (mut case, columns) = (Case::new(), vectors * LANES);
+    let (mut case, columns) = (Case::new(LANES), vectors * LANES);
     let [left, right] = [rows, columns].map(|side| case.buffer(Cell::F32, floats(side * TERMS)));
     let outs: Vec<_> = (0..rows * vectors + idle).map(|_| case.buffer(Cell::F32, floats(LANES))).collect();
     let b = &mut case.b;

@@ -5,17 +5,16 @@ use frit_kernel::{
 };
 use frit_runtime::Device;
 use frit_types::Direction;
+use smallvec::smallvec;
 
-use super::{Case, DEVICE, Ready, cell_of, compiler, count_to, for_instances, instance, load, store};
-use crate::LANES;
-use crate::emit::Width;
+use super::{Case, Ready, WIDTHS, at_each_width, best_device, cell_of, count_to, for_instances, instance, load, store};
 
 fn ramp(ty: Ty, count: usize) -> impl Iterator<Item = u64> {
     (0..count as u64).map(move |i| if ty.is_float() { eval::from_float(ty, (i % 97) as f64) } else { i * 0x1_0301 + 1 })
 }
 
-fn add_row(rows: usize, columns: usize, cell: Cell, index_type: Ty) -> Ready {
-    let (mut case, count) = (Case::new(), rows * columns);
+fn add_row(lanes: usize, rows: usize, columns: usize, cell: Cell, index_type: Ty) -> Ready {
+    let (mut case, count) = (Case::new(lanes), rows * columns);
     let [x, row, column] = [count, columns, rows].map(|cells| case.buffer(cell, ramp(cell.ty(), cells)));
     let out = case.output(cell, count);
     for_instances(&mut case.b, count, |b, i| {
@@ -30,15 +29,15 @@ fn add_row(rows: usize, columns: usize, cell: Cell, index_type: Ty) -> Ready {
 }
 
 /// The lanes of a block share a row, and clamp their index in its tail.
-fn sum_rows(rows: usize, columns: usize, ty: Ty) -> Ready {
-    let mut case = Case::new();
+fn sum_rows(lanes: usize, rows: usize, columns: usize, ty: Ty) -> Ready {
+    let mut case = Case::new(lanes);
     let (x, out) = (case.buffer(cell_of(ty), ramp(ty, rows * columns)), case.output(cell_of(ty), rows));
     let b = &mut case.b;
     let (row, thread, zero) = (b.block(), b.thread(), b.constant(ty, 0));
-    let (sum, iterations) = (b.var(zero), b.int(Ty::I32, columns.div_ceil(LANES) as i64));
+    let (sum, iterations) = (b.var(zero), b.int(Ty::I32, columns.div_ceil(lanes) as i64));
     count_to(b, iterations, |b, iteration| {
         let (start, passed) =
-            (b.binary_imm(Binary::Mul, row, columns as i64), b.binary_imm(Binary::Mul, iteration, LANES as i64));
+            (b.binary_imm(Binary::Mul, row, columns as i64), b.binary_imm(Binary::Mul, iteration, lanes as i64));
         let column = b.binary(Binary::Add, passed, thread);
         let (exists, clamped) = (
             b.compare_imm(Direction::Lt, column, columns as i64),
@@ -50,60 +49,63 @@ fn sum_rows(rows: usize, columns: usize, ty: Ty) -> Ready {
         let after = b.binary(Binary::Add, before, value);
         b.set(sum, after);
     });
-    let total = [4, 2, 1].into_iter().fold(b.get(sum), |own, distance| {
+    let total = (0..lanes.ilog2()).rev().map(|log| 1 << log).fold(b.get(sum), |own, distance| {
         let partner = b.binary_imm(Binary::Xor, thread, distance);
-        let other = b.shuffle(own, partner, LANES as u32);
+        let other = b.shuffle(own, partner, lanes as u32);
         b.binary(Binary::Add, own, other)
     });
     let is_first = b.compare_imm(Direction::Eq, thread, 0);
     b.when(is_first, |b| store(b, out, row, total));
-    case.finish(rows * LANES)
+    case.finish(rows * lanes)
 }
 
 fn code(ready: &Ready) -> String {
-    DEVICE.load(std::slice::from_ref(&ready.kernel), &Default::default()).unwrap().report(KernelId::from_u32(0)).code
+    best_device(ready.kernel.block_threads as usize)
+        .load(std::slice::from_ref(&ready.kernel), &Default::default())
+        .unwrap()
+        .report(KernelId::from_u32(0))
+        .code
 }
 
 #[test]
 fn broadcasts_with_tails() {
-    for &cell in Cell::ALL {
+    for (lanes, &cell) in at_each_width(Cell::ALL) {
         for (rows, columns) in [(1, 1), (1, 5), (7, 3), (5, 4), (3, 32), (9, 37), (2, 100)] {
-            add_row(rows, columns, cell, Ty::I32).check();
-            add_row(rows, columns, cell, Ty::I64).check();
+            add_row(lanes, rows, columns, cell, Ty::I32).check();
+            add_row(lanes, rows, columns, cell, Ty::I64).check();
         }
     }
 }
 
 #[test]
 fn row_sums() {
-    for ty in [Ty::I32, Ty::I64, Ty::F32, Ty::F64] {
+    for (lanes, ty) in at_each_width([Ty::I32, Ty::I64, Ty::F32, Ty::F64]) {
         for (rows, columns) in [(1, 3), (4, 8), (3, 45)] {
-            sum_rows(rows, columns, ty).check();
+            sum_rows(lanes, rows, columns, ty).check();
         }
     }
 }
 
 #[test]
 fn aligned_rows_need_no_slow_path() {
-    for (width, load, loads) in [(Width::Narrow, "load.f32x4", 4), (Width::Wide, "load.f32x8", 2)] {
-        let code = |columns| compiler(width).function(&add_row(5, columns, Cell::F32, Ty::I32).kernel, false);
-        let (aligned, ragged) = (code(24).to_string(), code(101).to_string());
-        assert!(!aligned.contains("cold") && !aligned.contains("insertlane"), "{aligned}");
-        assert_eq!(aligned.matches(load).count(), loads, "{aligned}");
-        assert!(ragged.contains("cold") && !ragged.contains("insertlane"), "{ragged}");
+    for lanes in WIDTHS {
+        let [aligned, ragged] = [3 * lanes, 101].map(|columns| code(&add_row(lanes, 5, columns, Cell::F32, Ty::I32)));
+        assert!(!aligned.contains("cold") && !aligned.contains("<<"), "{aligned}");
+        assert_eq!(aligned.matches(&format!("f32x{lanes} = load")).count(), 2, "{aligned}");
+        assert!(ragged.contains("cold") && !ragged.contains("<<"), "{ragged}");
     }
 }
 
 #[test]
 fn a_single_instance_is_scalar_code() {
-    let single = code(&add_row(1, 1, Cell::F32, Ty::I32));
-    assert!(!single.contains("cold") && !single.contains("load.f32x"), "{single}");
+    let single = code(&add_row(8, 1, 1, Cell::F32, Ty::I32));
+    assert!(!single.contains("cold") && !single.contains("x8"), "{single}");
 }
 
 #[test]
 fn inactive_lanes_do_not_follow_wild_indices() {
-    for (ty, wild) in [(Ty::I32, 0x7654_3210), (Ty::I64, 1 << 50)] {
-        let mut case = Case::new();
+    for (lanes, (ty, wild)) in at_each_width([(Ty::I32, 0x7654_3210), (Ty::I64, 1 << 50)]) {
+        let mut case = Case::new(lanes);
         let indices = case.buffer(cell_of(ty), (0..21).map(|i| if i % 3 == 0 { wild } else { 25 - i }));
         let (table, out) = (case.buffer(Cell::F64, ramp(Ty::F64, 21)), case.output(Cell::F64, 21));
         for_instances(&mut case.b, 21, |b, i| {
@@ -120,32 +122,41 @@ fn inactive_lanes_do_not_follow_wild_indices() {
 
 /// Lanes come in runs, whose cells are `step` apart, and the runs are `stride` apart.
 #[test]
-fn loads_in_runs_and_strides() {
-    for (&cell, run) in Cell::ALL.iter().flat_map(|cell| [1, 2, 3, 4, 8].map(|run| (cell, run))) {
-        let mut case = Case::new();
-        let (x, thread) = (case.buffer(cell, ramp(cell.ty(), 700)), case.b.thread());
-        let [own, before] = [Binary::URem, Binary::UDiv].map(|op| case.b.binary_imm(op, thread, run));
-        for (step, stride) in [-1, 0, 1, 2, 3].into_iter().flat_map(|step| [-9, 0, 1, 2, 5, 40].map(|s| (step, s))) {
-            let (out, b) = (case.output(cell, LANES), &mut case.b);
-            let (within, start) = (b.binary_imm(Binary::Mul, own, step), b.binary_imm(Binary::Mul, before, stride));
-            let index = b.binary(Binary::Add, start, within);
-            let value = b.load(Address { mem: x, index, offset: 101 }, 1)[0];
-            store(b, out, thread, value);
+fn accesses_in_runs_and_strides() {
+    let shapes = Cell::ALL.iter().flat_map(|&cell| [1, 2, 3, 4, 8, 16].map(|run| (cell, run)));
+    for (lanes, (cell, run)) in at_each_width(shapes) {
+        for active in [2, 5, lanes - 1, lanes] {
+            let mut case = Case::new(lanes);
+            let (x, thread) = (case.buffer(cell, ramp(cell.ty(), 900)), case.b.thread());
+            let [own, before] = [Binary::URem, Binary::UDiv].map(|op| case.b.binary_imm(op, thread, run));
+            for (step, stride) in (-1..4).flat_map(|step| [-9, -1, 0, 1, 2, 5, 40].map(|stride| (step, stride))) {
+                let (packed, spread, b) = (case.output(cell, lanes), case.output(cell, 900), &mut case.b);
+                let (within, start) = (b.binary_imm(Binary::Mul, own, step), b.binary_imm(Binary::Mul, before, stride));
+                let index = b.binary(Binary::Add, start, within);
+                for_instances(b, active, |b, i| {
+                    let value = b.load(Address { mem: x, index, offset: 201 }, 1)[0];
+                    store(b, packed, i, value);
+                    let value = load(b, x, i);
+                    b.push(Stmt::Store(Address { mem: spread, index, offset: 201 }, smallvec![value]));
+                });
+            }
+            case.finish(lanes).check();
         }
-        case.finish(LANES).check();
     }
 }
 
 #[test]
 fn accesses_of_several_cells() {
-    let mut case = Case::new();
-    let (x, out) = (case.buffer(Cell::U16, ramp(Ty::I32, 44)), case.output(Cell::U16, 44));
-    for_instances(&mut case.b, 11, |b, i| {
-        let index = b.binary_imm(Binary::Mul, i, 4);
-        let reversed = b.load(Address { mem: x, index, offset: 0 }, 4).into_iter().rev().collect();
-        b.push(Stmt::Store(Address { mem: out, index, offset: 0 }, reversed));
-    });
-    case.finish(11).check();
+    for lanes in WIDTHS {
+        let mut case = Case::new(lanes);
+        let (x, out) = (case.buffer(Cell::U16, ramp(Ty::I32, 44)), case.output(Cell::U16, 44));
+        for_instances(&mut case.b, 11, |b, i| {
+            let index = b.binary_imm(Binary::Mul, i, 4);
+            let reversed = b.load(Address { mem: x, index, offset: 0 }, 4).into_iter().rev().collect();
+            b.push(Stmt::Store(Address { mem: out, index, offset: 0 }, reversed));
+        });
+        case.finish(11).check();
+    }
 }
 
 #[test]
@@ -164,15 +175,16 @@ fn shuffles() {
             b.binary(Binary::Mul, thread, block)
         },
     ];
-    for &ty in Ty::ALL {
-        let mut case = Case::new();
+    for (lanes, &ty) in at_each_width(Ty::ALL) {
+        let mut case = Case::new(lanes);
         let (x, i, thread) = (case.buffer(cell_of(ty), ramp(ty, 64)), instance(&mut case.b), case.b.thread());
         let mut value = load(&mut case.b, x, i);
         if ty == Ty::Pred {
             let residue = case.b.binary_imm(Binary::URem, value, 7);
             value = case.b.compare_imm(Direction::Lt, residue, 3);
         }
-        for (source, width) in sources.iter().flat_map(|source| [1, 2, 4, 8].map(|width| (source, width))) {
+        for (source, width) in sources.iter().flat_map(|source| (0..=lanes.ilog2()).map(move |log| (source, 1 << log)))
+        {
             let (out, b) = (case.output(cell_of(ty), 64), &mut case.b);
             let lane = source(b, thread);
             let lane = b.binary_imm(Binary::And, lane, width - 1);
@@ -185,30 +197,33 @@ fn shuffles() {
 
 #[test]
 fn each_thread_has_its_own_scratch_memory() {
-    let (mut case, count) = (Case::new(), 4000);
-    let (x, out) = (case.buffer(Cell::I64, ramp(Ty::I64, count)), case.output(Cell::I64, count));
-    let b = &mut case.b;
-    let shared = b.declare(Memory { space: Space::Shared { offset: (1 << 20) - 64 }, cell: Cell::I64, cells: LANES });
-    let local = b.declare(Memory { space: Space::Local, cell: Cell::I64, cells: 3 });
-    let (i, thread) = (instance(b), b.thread());
-    let (value, slot, partner) =
-        (load(b, x, i), b.binary_imm(Binary::URem, i, 3), b.binary_imm(Binary::Xor, thread, 7));
-    store(b, local, slot, value);
-    let value = load(b, local, slot);
-    store(b, shared, thread, value);
-    b.push(Stmt::Barrier(Team::Block));
-    let value = load(b, shared, partner);
-    store(b, out, i, value);
-    let mut ready = case.finish(count);
-    ready.kernel.work = u64::MAX;
-    ready.check();
+    for lanes in WIDTHS {
+        let (mut case, count) = (Case::new(lanes), 4000);
+        let (x, out) = (case.buffer(Cell::I64, ramp(Ty::I64, count)), case.output(Cell::I64, count));
+        let b = &mut case.b;
+        let shared =
+            b.declare(Memory { space: Space::Shared { offset: (1 << 20) - 128 }, cell: Cell::I64, cells: lanes });
+        let local = b.declare(Memory { space: Space::Local, cell: Cell::I64, cells: 3 });
+        let (i, thread) = (instance(b), b.thread());
+        let (value, slot, partner) =
+            (load(b, x, i), b.binary_imm(Binary::URem, i, 3), b.binary_imm(Binary::Xor, thread, 7));
+        store(b, local, slot, value);
+        let value = load(b, local, slot);
+        store(b, shared, thread, value);
+        b.push(Stmt::Barrier(Team::Block));
+        let value = load(b, shared, partner);
+        store(b, out, i, value);
+        let mut ready = case.finish(count);
+        ready.kernel.work = u64::MAX;
+        ready.check();
+    }
 }
 
 #[test]
 fn atomics_lose_no_update() {
     let integers = Atomic::ALL.iter().flat_map(|&op| [(op, Ty::I32), (op, Ty::I64)]);
-    for (op, ty) in integers.chain([(Atomic::Add, Ty::F32), (Atomic::Add, Ty::F64)]) {
-        let (mut case, count) = (Case::new(), 4001);
+    for (lanes, (op, ty)) in at_each_width(integers.chain([(Atomic::Add, Ty::F32), (Atomic::Add, Ty::F64)])) {
+        let (mut case, count) = (Case::new(lanes), 4001);
         let (x, bins) = (case.buffer(cell_of(ty), ramp(ty, count)), case.buffer(cell_of(ty), ramp(ty, 3)));
         for_instances(&mut case.b, count, |b, i| {
             let (value, index) = (load(b, x, i), b.binary_imm(Binary::URem, i, 3));
@@ -229,8 +244,8 @@ fn atomics_lose_no_update() {
 #[test]
 fn exchanges_give_what_the_cell_held() {
     let ops = Atomic::ALL.iter().copied().map(Some).chain([None]);
-    for (op, ty) in ops.flat_map(|op| [(op, Ty::I32), (op, Ty::I64)]) {
-        let (mut case, count) = (Case::new(), 61);
+    for (lanes, (op, ty)) in at_each_width(ops.flat_map(|op| [(op, Ty::I32), (op, Ty::I64)])) {
+        let (mut case, count) = (Case::new(lanes), 61);
         let [x, cells, out] = [(); 3].map(|()| case.buffer(cell_of(ty), ramp(ty, count)));
         for_instances(&mut case.b, count, |b, i| {
             let (own, index) = (load(b, x, i), b.binary_imm(Binary::And, i, -4));

@@ -1,0 +1,93 @@
+//! Atomics and exchanges. Where no other thread can reach the cell, they are plain loads and stores.
+
+use frit_kernel::{Address, Atomic, Binary, Cast, Cell, Exchange, Reg, Space, Ty};
+use frit_types::Direction;
+use smallvec::smallvec;
+
+use super::Emitter;
+use super::access::whole_cell;
+use crate::analysis::Pattern;
+use crate::vector::{Edge, Location, Op, Value};
+
+impl Emitter<'_> {
+    pub fn atomic(&mut self, op: Atomic, address: Address, value: Reg) {
+        let memory = self.kernel.mems[address.mem];
+        let is_contended = self.is_threaded && matches!(memory.space, Space::Global { .. });
+        let (vector, lanes) = (self.vector(value), self.machine.lanes);
+        // Lanes that are known to be apart, in memory that no other thread has, combine as one vector.
+        let is_apart = |pattern: &Pattern| pattern.certain && pattern.steps[..lanes].is_sorted_by(|a, b| a < b);
+        let is_plain = !is_contended && self.mask.bits.is_none();
+        if let Some(pattern) = self.index_pattern(address).filter(|pattern| is_plain && is_apart(pattern)) {
+            let access = self.regular(address, pattern, self.mask.possible);
+            let old = self.b.load_lanes(access);
+            let new = self.b.binary(combiner(op), old, vector);
+            return self.b.store_lanes(access, new);
+        }
+        self.stage(self.staged.values, vector);
+        self.each_active_lane(address, false, |this, location, lane| {
+            let value = this.staged_lane(this.staged.values, memory.cell.ty(), lane);
+            this.update(op, memory.cell, location, value, is_contended);
+        });
+    }
+
+    pub fn exchange(&mut self, to: Reg, how: Exchange, address: Address, value: Reg) {
+        let (cell, vector) = (self.kernel.mems[address.mem].cell, self.vector(value));
+        self.stage(self.staged.values, vector);
+        if let Exchange::IfEqual(expected) = how {
+            let vector = self.vector(expected);
+            self.stage(self.staged.expected, vector);
+        }
+        self.each_active_lane(address, false, |this, location, lane| {
+            let new = this.staged_lane(this.staged.values, cell.ty(), lane);
+            let old = match how {
+                Exchange::Combine(op) => this.update(op, cell, location, new, this.is_threaded),
+                Exchange::IfEqual(_) => {
+                    let expected = this.staged_lane(this.staged.expected, cell.ty(), lane);
+                    let pointer = this.step(location.pointer, location.offset);
+                    this.b.push(Op::CompareExchange { pointer, expected, new }, this.b.ty(new))
+                }
+            };
+            this.set_staged_lane(this.staged.values, lane, old);
+        });
+        let vector = self.unstage(self.staged.values, cell.ty());
+        self.define_vector(to, vector);
+    }
+
+    /// Returns what the cell held.
+    fn update(&mut self, op: Atomic, cell: Cell, location: Location, value: Value, is_contended: bool) -> Value {
+        if !is_contended {
+            let old = self.b.load(cell, location);
+            let new = self.b.binary(combiner(op), old, value);
+            self.b.store(cell, location, new);
+            return old;
+        }
+        let (pointer, b) = (self.step(location.pointer, location.offset), &mut self.b);
+        let (ty, bits) = (cell.ty(), if cell.bytes() == 8 { Ty::I64 } else { Ty::I32 });
+        if op == Atomic::Add && ty == bits {
+            return b.push(Op::FetchAdd(pointer, value), b.ty(value));
+        }
+        let (retry, done, initial) = (b.block(), b.block(), b.load(whole_cell(bits), location));
+        let expected = b.follow(retry, &[initial])[0];
+        let old = b.cast(Cast::Bits, ty, expected);
+        let new = b.binary(combiner(op), old, value);
+        let new = b.cast(Cast::Bits, bits, new);
+        let found = b.push(Op::CompareExchange { pointer, expected, new }, b.ty(new));
+        let succeeded = b.compare(Direction::Eq, false, found, expected);
+        b.branch(succeeded, done, Edge { to: retry, args: smallvec![found] });
+        b.enter(done);
+        old
+    }
+}
+
+fn combiner(op: Atomic) -> Binary {
+    match op {
+        Atomic::Add => Binary::Add,
+        Atomic::Min => Binary::Min,
+        Atomic::Max => Binary::Max,
+        Atomic::UMin => Binary::UMin,
+        Atomic::UMax => Binary::UMax,
+        Atomic::And => Binary::And,
+        Atomic::Or => Binary::Or,
+        Atomic::Xor => Binary::Xor,
+    }
+}

@@ -1,0 +1,74 @@
+//! What code is made for: an instruction set, and the number of lanes in a warp.
+
+use frit_kernel::Cell;
+use frit_types::named_enum;
+
+named_enum! {
+    /// Each has all the instructions of those before it.
+    pub enum Isa {
+        /// SSE4.2 and whatever else Cranelift finds, in vectors of 128 bits.
+        Sse = "sse",
+        Avx2 = "avx2",
+    }
+}
+
+impl Isa {
+    /// Whether this processor has all the extensions that the code may use.
+    #[cfg(target_arch = "x86_64")]
+    pub fn is_supported(self) -> bool {
+        use std::is_x86_feature_detected as has;
+        match self {
+            Self::Sse => has!("sse4.2"),
+            Self::Avx2 => {
+                let has_bits = has!("bmi1") && has!("bmi2") && has!("lzcnt") && has!("popcnt");
+                has!("avx2") && has!("fma") && has!("f16c") && has_bits
+            }
+        }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn is_supported(self) -> bool {
+        false
+    }
+
+    /// The numbers of lanes that its back end takes.
+    pub fn lanes(self) -> &'static [usize] {
+        match self {
+            Self::Sse => &[8, 16],
+            Self::Avx2 => &[8],
+        }
+    }
+
+    pub fn vector_bytes(self) -> usize {
+        match self {
+            Self::Sse => 16,
+            Self::Avx2 => 32,
+        }
+    }
+
+    pub fn converts_f16(self) -> bool {
+        self > Self::Sse
+    }
+
+    /// Whether one instruction can access those of a run of cells that a mask picks.
+    pub fn can_mask(self, cell: Cell) -> bool {
+        match self {
+            Self::Sse => false,
+            Self::Avx2 => cell.bytes() >= 4,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Machine {
+    pub isa: Isa,
+    pub lanes: usize,
+}
+
+impl Machine {
+    /// All that this processor can run, from the oldest instruction set to the newest.
+    pub fn supported() -> impl Iterator<Item = Self> {
+        let sets = Isa::ALL.iter().copied().filter(|isa| isa.is_supported());
+        sets.flat_map(|isa| isa.lanes().iter().map(move |&lanes| Self { isa, lanes }))
+    }
+}
