@@ -13,10 +13,26 @@ use frit_types::{Error, Result};
 
 use crate::machine::{Isa, Machine};
 use crate::vector::{self, Function};
-use crate::{avx, emit, sse};
+use crate::{avx, emit, pair, sse};
 
 /// Each function starts a cache line, which is also what its constants need at most.
 const FUNCTION_ALIGNMENT: usize = 64;
+
+#[derive(Clone, Copy, Hash)]
+pub struct Options {
+    /// Otherwise one thread must run all blocks of a launch.
+    pub is_threaded: bool,
+    pub may_pair: bool,
+}
+
+pub struct Compiled {
+    /// Machine code that runs at any aligned address.
+    pub bytes: Vec<u8>,
+    /// Whether it takes a range of pairs of blocks.
+    pub is_paired: bool,
+    /// Whether it runs in any process.
+    pub is_portable: bool,
+}
 
 #[derive(Clone)]
 pub struct Compiler {
@@ -43,20 +59,26 @@ impl Compiler {
         flags.fold(self.machine.isa.to_string(), |text, flag| format!("{text} {flag}"))
     }
 
-    pub fn function(&self, kernel: &Kernel, is_threaded: bool) -> Function {
-        emit::function(kernel, self.machine, is_threaded)
+    /// A function for single blocks, or for pairs if that is allowed and promises to be faster.
+    pub fn function(&self, kernel: &Kernel, Options { is_threaded, may_pair }: Options) -> Function {
+        let single = || emit::function(kernel, self.machine, is_threaded);
+        if !may_pair {
+            return single();
+        }
+        let machine = Machine { lanes: 2 * self.machine.lanes, ..self.machine };
+        pair::faster(emit::function(&pair::paired(kernel), machine, is_threaded), single)
     }
 
-    /// Machine code that runs at any aligned address, and whether it runs in any process.
-    pub fn compile(&self, kernel: &Kernel, is_threaded: bool) -> Result<(Vec<u8>, bool)> {
-        let function = self.function(kernel, is_threaded);
+    pub fn compile(&self, kernel: &Kernel, options: Options) -> Result<Compiled> {
+        let function = self.function(kernel, options);
         if cfg!(any(test, debug_assertions)) {
             vector::verify(&function).map_err(|why| Error::Bug(format!("the vector IR of {}: {why}", kernel.name)))?;
         }
-        match &self.cranelift {
-            Some(isa) => sse::compile(&function, &**isa),
-            None => Ok((avx::compile(&function), true)),
-        }
+        let (bytes, is_portable) = match &self.cranelift {
+            Some(isa) => sse::compile(&function, &**isa)?,
+            None => (avx::compile(&function), true),
+        };
+        Ok(Compiled { bytes, is_paired: function.machine != self.machine, is_portable })
     }
 }
 
@@ -78,11 +100,11 @@ pub struct Executable {
 }
 
 impl Executable {
-    pub fn new(functions: &[Vec<u8>]) -> Result<Self> {
+    pub fn new(functions: &[Compiled]) -> Result<Self> {
         let (mut offsets, mut bytes) = (vec![], 0);
         for function in functions {
             offsets.push(bytes);
-            bytes += function.len().next_multiple_of(FUNCTION_ALIGNMENT);
+            bytes += function.bytes.len().next_multiple_of(FUNCTION_ALIGNMENT);
         }
         let bytes = bytes.max(1);
         let (access, sharing) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
@@ -95,7 +117,9 @@ impl Executable {
         let this = Self { start: start as usize, bytes, offsets };
         for (function, &offset) in functions.iter().zip(&this.offsets) {
             // SAFETY: The mapping is writable, and was sized to hold each function at its offset.
-            unsafe { ptr::copy_nonoverlapping(function.as_ptr(), start.cast::<u8>().add(offset), function.len()) };
+            unsafe {
+                ptr::copy_nonoverlapping(function.bytes.as_ptr(), start.cast::<u8>().add(offset), function.bytes.len())
+            };
         }
         // SAFETY: The range is the mapping made above.
         if unsafe { libc::mprotect(start, bytes, libc::PROT_READ | libc::PROT_EXEC) } != 0 {

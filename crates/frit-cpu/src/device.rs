@@ -14,11 +14,12 @@ use frit_runtime::{Callable, Device, DevicePtr, Fence, HostCall, Interrupts, Ker
 use frit_types::{Call, Error, Result};
 
 use crate::call::CpuCall;
-use crate::code::{Compiler, Executable};
-use crate::emit;
+use crate::code::{Compiled, Compiler, Executable, Options};
+use crate::lanes::LANES;
 use crate::machine::Machine;
 use crate::memory::Heap;
 use crate::pool::Pool;
+use crate::{emit, pair};
 
 /// The least [`Kernel::work`] that is worth a thread.
 const WORK_PER_THREAD: u64 = 250_000;
@@ -51,7 +52,7 @@ pub struct CpuDevice {
 impl CpuDevice {
     /// This machine's processor, with as many threads as the process may use.
     pub fn new() -> Result<Self> {
-        let machine = Machine::supported().last();
+        let machine = Machine::supported().filter(|machine| machine.lanes == LANES).last();
         let machine =
             machine.ok_or_else(|| Error::Device("Frit's CPU device needs an x86-64 processor with SSE4.2".into()))?;
         Self::with(Compiler::new(machine)?, thread::available_parallelism().map_or(1, usize::from))
@@ -83,19 +84,21 @@ impl CpuDevice {
         if pays { threads } else { 1 }
     }
 
-    fn machine_code(&self, Loaded { kernel, threads, .. }: &Loaded, cache: &Cache) -> Result<Vec<u8>> {
-        let key = || Key::of((kernel, *threads > 1, &self.identity));
-        if let Some(code) = cache.get(key) {
-            return Ok(code);
+    fn machine_code(&self, Loaded { kernel, options, .. }: &Loaded, cache: &Cache) -> Result<Compiled> {
+        // An entry ends with a byte that says whether its blocks are paired.
+        let key = || Key::of((kernel, options, &self.identity));
+        if let Some(mut bytes) = cache.get(key) {
+            let is_paired = bytes.pop() == Some(1);
+            return Ok(Compiled { bytes, is_paired, is_portable: true });
         }
-        let (code, is_portable) = self.compiler.compile(kernel, *threads > 1)?;
-        if is_portable {
-            cache.put(|| (key(), code.clone()));
+        let code = self.compiler.compile(kernel, *options)?;
+        if code.is_portable {
+            cache.put(|| (key(), [&code.bytes[..], &[code.is_paired.into()]].concat()));
         }
         Ok(code)
     }
 
-    fn compile(&self, kernels: &[Loaded], cache: &Cache) -> Result<Vec<Vec<u8>>> {
+    fn compile(&self, kernels: &[Loaded], cache: &Cache) -> Result<Vec<Compiled>> {
         // The largest go first, so that none of them is left to run alone at the end.
         let mut order: Vec<usize> = (0..kernels.len()).collect();
         order.sort_by_key(|&index| Reverse(kernels[index].kernel.regs.len()));
@@ -160,11 +163,18 @@ impl Device for CpuDevice {
             if kernel.block_threads != self.target.warp || kernel.is_cooperative() {
                 return Err(Error::Bug(format!("the kernel {} was not planned for the CPU", kernel.name)));
             }
+            let threads = self.threads(kernel);
+            let options =
+                Options { is_threaded: threads > 1, may_pair: pair::may_pay(kernel, self.compiler.machine, threads) };
             let scratch_lines = emit::scratch_bytes(kernel).div_ceil(size_of::<CacheLine>());
-            Ok(Loaded { kernel: kernel.clone(), threads: self.threads(kernel), scratch_lines })
+            Ok(Loaded { kernel: kernel.clone(), threads, options, turns: kernel.blocks, scratch_lines })
         };
-        let kernels = kernels.iter().map(load).collect::<Result<Vec<_>>>()?;
-        let executable = Executable::new(&self.compile(&kernels, &loading.cache)?)?;
+        let mut kernels = kernels.iter().map(load).collect::<Result<Vec<_>>>()?;
+        let functions = self.compile(&kernels, &loading.cache)?;
+        for (loaded, _) in kernels.iter_mut().zip(&functions).filter(|(_, function)| function.is_paired) {
+            (loaded.turns, loaded.scratch_lines) = (loaded.turns.div_ceil(2), 2 * loaded.scratch_lines);
+        }
+        let executable = Executable::new(&functions)?;
         Ok(Box::new(CpuModule {
             kernels,
             executable,
@@ -192,6 +202,9 @@ struct Loaded {
     /// Kept for reports, whose text would take longer to make than most kernels take to compile.
     kernel: Kernel,
     threads: usize,
+    options: Options,
+    /// Its blocks, or its pairs of them.
+    turns: u32,
     scratch_lines: usize,
 }
 
@@ -205,13 +218,13 @@ struct CpuModule {
 
 impl Module for CpuModule {
     fn launch(&self, id: KernelId, args: &[DevicePtr]) -> Result<()> {
-        let Loaded { kernel, threads, scratch_lines } = &self.kernels[id.index()];
+        let Loaded { kernel, threads, turns, scratch_lines, .. } = &self.kernels[id.index()];
         if args.len() != kernel.params {
             let Kernel { name, params, .. } = kernel;
             return Err(Error::Bug(format!("the kernel {name} takes {params} buffers, and was given {}", args.len())));
         }
         let watch = self.interrupts.watch();
-        self.pool.run(*threads, kernel.blocks, &|blocks| {
+        self.pool.run(*threads, *turns, &|blocks| {
             SCRATCH.with_borrow_mut(|scratch| {
                 if scratch.len() < *scratch_lines {
                     scratch.resize(*scratch_lines, CacheLine([0; 64]));
@@ -229,11 +242,11 @@ impl Module for CpuModule {
     }
 
     fn report(&self, id: KernelId) -> KernelReport {
-        let Loaded { kernel, threads, .. } = &self.kernels[id.index()];
+        let Loaded { kernel, options, .. } = &self.kernels[id.index()];
         KernelReport {
             shared_bytes: kernel.shared_bytes(),
             local_bytes: kernel.local_bytes(),
-            code: self.compiler.function(kernel, *threads > 1).to_string(),
+            code: self.compiler.function(kernel, *options).to_string(),
             ..KernelReport::default()
         }
     }

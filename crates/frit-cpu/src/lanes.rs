@@ -1,5 +1,7 @@
 //! The lanes of a warp.
 
+/// The lanes that kernels are planned for, on every processor.
+pub const LANES: usize = 8;
 /// The most lanes that a warp may have. A table with an entry for each lane has this many.
 pub const MAX_LANES: usize = 16;
 

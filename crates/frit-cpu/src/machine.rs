@@ -9,6 +9,8 @@ named_enum! {
         /// SSE4.2 and whatever else Cranelift finds, in vectors of 128 bits.
         Sse = "sse",
         Avx2 = "avx2",
+        /// That of Ice Lake and Zen 4. The processors before them lower their clock for long vectors.
+        Avx512 = "avx512",
     }
 }
 
@@ -23,6 +25,11 @@ impl Isa {
                 let has_bits = has!("bmi1") && has!("bmi2") && has!("lzcnt") && has!("popcnt");
                 has!("avx2") && has!("fma") && has!("f16c") && has_bits
             }
+            Self::Avx512 => {
+                let has_basics = has!("avx512f") && has!("avx512vl") && has!("avx512bw") && has!("avx512dq");
+                let has_bits = has!("avx512cd") && has!("avx512vbmi") && has!("avx512vpopcntdq");
+                Self::Avx2.is_supported() && has_basics && has_bits
+            }
         }
     }
 
@@ -36,6 +43,7 @@ impl Isa {
         match self {
             Self::Sse => &[8, 16],
             Self::Avx2 => &[8],
+            Self::Avx512 => &[8, 16],
         }
     }
 
@@ -43,6 +51,7 @@ impl Isa {
         match self {
             Self::Sse => 16,
             Self::Avx2 => 32,
+            Self::Avx512 => 64,
         }
     }
 
@@ -55,6 +64,7 @@ impl Isa {
         match self {
             Self::Sse => false,
             Self::Avx2 => cell.bytes() >= 4,
+            Self::Avx512 => true,
         }
     }
 }

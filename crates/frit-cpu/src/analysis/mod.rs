@@ -2,7 +2,7 @@
 //!
 //! A value has a [`Pattern`] if its lanes differ from lane 0 by steps that are known at compile time: all zero for a
 //! *uniform* value, 0, 1, 2… for the index of a contiguous access. One scalar then stands for the whole warp. Any other
-//! value is *varying*.
+//! value is *varying*, and may still have a [`Trend`].
 //!
 //! Clamps, quotients and bounds tests keep a pattern in all warps but the few that straddle a boundary. Such a pattern
 //! rests on a [`Guess`], which scalar code tests at run time; one that rests on none is *certain*.
@@ -11,10 +11,12 @@
 //! that the mask may hold. Where only one is possible, as under `thread == 0`, every value is uniform.
 
 mod pattern;
+mod trend;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use frit_kernel::{Binary, Expr, Kernel, Reg, Space, Stmt, Ty, Var};
 pub use pattern::{Claim, Guess, Pattern};
+use trend::Trend;
 
 use crate::lanes::{LaneSet, MAX_LANES};
 
@@ -23,6 +25,8 @@ pub struct RegFacts {
     pub pattern: Option<Pattern>,
     pub guess: Option<Guess>,
     pub expr: Option<Expr>,
+    /// If it has no pattern.
+    trend: Option<Trend>,
     /// For a predicate, the lanes in which it is always false.
     never: u16,
 }
@@ -75,6 +79,11 @@ impl<'a> Analysis<'a> {
 
     pub fn is_uniform(&self, reg: Reg, possible: LaneSet) -> bool {
         self.pattern(reg, possible).is_some_and(|pattern| pattern.is_uniform())
+    }
+
+    pub fn trend(&self, reg: Reg) -> Option<Trend> {
+        let facts = &self.regs[reg];
+        facts.pattern.map(|pattern| Trend::of_pattern(pattern, self.kernel.block_threads as usize)).or(facts.trend)
     }
 
     /// The bits of each lane of a register, if they are known at compile time.
@@ -133,12 +142,17 @@ impl<'a> Analysis<'a> {
                 Stmt::Load(to, address) => {
                     let is_private = self.kernel.mems[address.mem].space == Space::Local && possible.solo().is_none();
                     let is_uniform = !is_private && self.is_uniform(address.index, possible);
-                    to.iter().for_each(|&to| self.regs[to].pattern = is_uniform.then_some(Pattern::UNIFORM));
+                    let trend = self.trend(address.index).filter(|trend| trend.is_flat() && !is_private);
+                    for &to in to {
+                        (self.regs[to].pattern, self.regs[to].trend) = (is_uniform.then_some(Pattern::UNIFORM), trend);
+                    }
                 }
                 &Stmt::Shuffle { to, value, lane, width } => {
                     let is_broadcast = width == self.kernel.block_threads && self.is_uniform(lane, possible);
                     self.regs[to].pattern =
                         (is_broadcast || self.is_uniform(value, possible)).then_some(Pattern::UNIFORM);
+                    let trend = self.trend(lane).filter(Trend::is_flat);
+                    self.regs[to].trend = trend.and_then(|trend| trend.with_jumps(width.into()));
                 }
                 &Stmt::Exchange { to, .. } => self.regs[to].pattern = None,
                 Stmt::Store(..) | Stmt::Atomic(..) | Stmt::Barrier(_) | Stmt::Poll | Stmt::Check { .. } => {}
@@ -188,7 +202,9 @@ impl<'a> Analysis<'a> {
             (_, Expr::Binary(Binary::And, a, b)) => self.regs[a].never | self.regs[b].never,
             _ => 0,
         };
-        self.regs[to] = RegFacts { pattern, guess, expr: Some(expr), never };
+        let constant = |reg: Reg| self.regs[reg].pattern?.constant();
+        let trend = pattern.is_none().then(|| trend::infer(self.kernel, ty, expr, |reg| self.trend(reg), constant));
+        self.regs[to] = RegFacts { pattern, guess, expr: Some(expr), trend: trend.flatten(), never };
     }
 
     fn assign(&mut self, var: Var, pattern: Option<Pattern>) {

@@ -4,8 +4,9 @@
 use rustc_hash::FxHashMap;
 
 use super::allocate::{Allocation, Register, Residence, Step};
+use super::format::XMM;
 use super::opcodes::*;
-use super::program::{Address, Class, Inst, Operand, Program, Virtual};
+use super::program::{Address, Class, Inst, Operand, Program, SLOT_BYTES, Virtual, Words};
 
 const PAGE: i32 = 4096;
 const LOOP_ALIGNMENT: usize = 32;
@@ -107,7 +108,7 @@ impl Encoder<'_> {
     fn prologue(&mut self, frame_bytes: i32) {
         Register::CALLEE_SAVED.into_iter().for_each(|register| self.short(PUSH, false, register));
         self.transfer(Class::General, RAX, RSP);
-        self.encode(with_immediate(AND.w(true), -Class::Vector.bytes()), None, None, RSP);
+        self.encode(with_immediate(AND.w(true), -SLOT_BYTES), None, None, RSP);
         for step in (0..frame_bytes).step_by(PAGE as usize).map(|done| PAGE.min(frame_bytes - done)) {
             self.encode(with_immediate(SUB.w(true), step), None, None, RSP);
             self.transfer(Class::General, Operand::Memory(Address::stack(0)), RAX);
@@ -128,12 +129,14 @@ impl Encoder<'_> {
         for Reference { field, end, target } in self.jumps {
             resolve(&mut self.bytes, field, end, self.labels[target].expect("every label is bound"));
         }
-        self.bytes.resize(self.bytes.len().next_multiple_of(Class::Vector.bytes() as usize), TRAP);
         let mut pool = FxHashMap::default();
         for Reference { field, end, target } in self.pooled {
             let start = *pool.entry(target).or_insert_with(|| {
-                let (start, words) = (self.bytes.len(), self.program.values[target].constant);
-                self.bytes.extend(words.into_iter().flatten().flat_map(u64::to_le_bytes));
+                let (kind, size) =
+                    (self.program.values[target], self.program.bytes(self.program.class(target)) as usize);
+                let start = self.bytes.len().next_multiple_of(size);
+                self.bytes.resize(start, TRAP);
+                self.bytes.extend(kind.constant.into_iter().flatten().flat_map(u64::to_le_bytes).take(size));
                 start
             });
             resolve(&mut self.bytes, field, end, start);
@@ -184,6 +187,11 @@ impl Encoder<'_> {
     fn instruction(&mut self, Inst { code, result, operands: [first, second, third] }: Inst<Register>) {
         let register = |place| if let Operand::Register(register) = place { Some(register) } else { None };
         let written = result.map_or(Operand::Absent, Operand::Register);
+        if let Some(mask) = register(third).filter(|third| third.class() == Class::Mask) {
+            let (reg, vvvv) =
+                if code.shape == Shape::Consume { (register(first), None) } else { (result, register(first)) };
+            return self.encode_masked(code, reg, vvvv, second, mask.number());
+        }
         match code.shape {
             Shape::Plain | Shape::Load => {
                 let code = register(third).map_or(code, |mask| code.byte(mask.number() << 4));
@@ -218,6 +226,7 @@ impl Encoder<'_> {
 
     fn transfer(&mut self, class: Class, to: Residence, from: Residence) {
         let constant = if let Operand::Pooled(value) = from { self.program.values[value].constant } else { None };
+        let bytes = self.program.vector_bytes as u8;
         match (class, to, from, constant) {
             _ if to == from => {}
             (Class::General, Operand::Register(to), _, Some([bits, ..])) => {
@@ -225,13 +234,19 @@ impl Encoder<'_> {
                 self.short(MOV_IMMEDIATE, is_long, to);
                 self.bytes.extend(&bits.to_le_bytes()[..if is_long { 8 } else { 4 }]);
             }
-            (Class::Vector, Operand::Register(register), _, Some([0, 0, 0, 0])) => {
+            (Class::Vector, Operand::Register(register), _, Some(words)) if words == Words::default() => {
                 self.encode(VPXOR.length(16), Some(register), Some(register), to);
             }
             (Class::General, Operand::Register(to), ..) => self.encode(MOV.w(true), Some(to), None, from),
-            (Class::Vector, Operand::Register(to), ..) => self.encode(VMOVAPS, Some(to), None, from),
+            (Class::Vector, Operand::Register(to), ..) => {
+                self.encode(VMOVAPS.length(bytes).reads(bytes), Some(to), None, from)
+            }
+            (Class::Mask, Operand::Register(to), ..) => self.encode(KMOV, Some(to), None, from),
             (Class::General, _, Operand::Register(from), _) => self.encode(MOV_STORE.w(true), Some(from), None, to),
-            (Class::Vector, _, Operand::Register(from), _) => self.encode(vmov_store(32), Some(from), None, to),
+            (Class::Vector, _, Operand::Register(from), _) => {
+                self.encode(vmov_store(bytes.into()), Some(from), None, to)
+            }
+            (Class::Mask, _, Operand::Register(from), _) => self.encode(KMOV_STORE, Some(from), None, to),
             _ => unreachable!("a move has a register on one side"),
         }
     }
@@ -244,6 +259,10 @@ impl Encoder<'_> {
     }
 
     fn encode(&mut self, code: Code, reg: Option<Register>, vvvv: Option<Register>, rm: Residence) {
+        self.encode_masked(code, reg, vvvv, rm, 0);
+    }
+
+    fn encode_masked(&mut self, code: Code, reg: Option<Register>, vvvv: Option<Register>, rm: Residence, mask: u8) {
         let (reg, vvvv) = (reg.map_or(code.digit, Register::number), vvvv.map_or(0, Register::number));
         let (base, index) = match rm {
             Operand::Register(register) => (register.number(), 0),
@@ -252,17 +271,25 @@ impl Encoder<'_> {
             }
             Operand::Pooled(_) | Operand::Absent => (0, 0),
         };
-        self.opcode(code, (reg >> 3) << 2 | (index >> 3) << 1 | base >> 3, vvvv);
+        let is_evex = code.form == Form::Evex || code.length > 32 || (reg | vvvv | base) >= 16;
+        // EVEX has the fifth bit of a register in `r/m` where an index has its fourth.
+        let rxb = (reg >> 3 & 1) << 2 | (index >> 3 | base >> 4) << 1 | base >> 3 & 1;
+        if is_evex {
+            self.evex_opcode(code, rxb, reg >> 4, vvvv, mask);
+        } else {
+            self.opcode(code, rxb, vvvv);
+        }
 
         let modrm = |mode: u8, rm: u8| mode << 6 | (reg % 8) << 3 | (rm % 8);
         match rm {
             Operand::Register(_) => self.bytes.push(modrm(3, base)),
             Operand::Memory(address) => {
                 // The number of `rsp` announces an index byte, where it means none. That of `rbp` needs an offset.
-                let (mode, offset_bytes) = match i8::try_from(address.offset) {
-                    Ok(0) if base % 8 != 5 => (0, 0),
-                    Ok(_) => (1, 1),
-                    Err(_) => (2, 4),
+                let unit = if is_evex { code.reads.into() } else { 1 };
+                let (mode, offset, offset_bytes) = match i8::try_from(address.offset / unit) {
+                    _ if address.offset == 0 && base % 8 != 5 => (0, 0, 0),
+                    Ok(units) if address.offset % unit == 0 => (1, units.into(), 1),
+                    _ => (2, address.offset, 4),
                 };
                 if address.index.is_some() || base % 8 == 4 {
                     let index = address.index.unwrap_or(Register::RSP).number();
@@ -270,7 +297,7 @@ impl Encoder<'_> {
                 } else {
                     self.bytes.push(modrm(mode, base));
                 }
-                self.bytes.extend(&address.offset.to_le_bytes()[..offset_bytes]);
+                self.bytes.extend(&offset.to_le_bytes()[..offset_bytes]);
             }
             Operand::Pooled(_) => self.bytes.extend([modrm(0, 5), 0, 0, 0, 0]),
             Operand::Absent => unreachable!("every instruction has an operand in `r/m`"),
@@ -286,10 +313,22 @@ impl Encoder<'_> {
         }
     }
 
+    fn evex_opcode(&mut self, code: Code, rxb: u8, high_reg: u8, vvvv: u8, mask: u8) {
+        assert!(matches!(code.form, Form::Either | Form::Evex), "an instruction of AVX2 has an operand of AVX-512");
+        let length = (code.length / XMM as u8).ilog2() as u8;
+        self.bytes.extend([
+            0x62,
+            !rxb << 5 | (!high_reg & 1) << 4 | code.map as u8,
+            u8::from(code.evex_w) << 7 | (!vvvv & 15) << 3 | 1 << 2 | code.prefix as u8,
+            u8::from(code.zeroes) << 7 | length << 5 | (!vvvv >> 4 & 1) << 3 | mask,
+            code.opcode,
+        ]);
+    }
+
     /// Writes the prefixes and the opcode. `rxb` has the fourth bits of the numbers in `reg`, the index and the base.
     fn opcode(&mut self, code: Code, rxb: u8, vvvv: u8) {
         let w = u8::from(code.w);
-        if code.is_vex {
+        if code.form != Form::Legacy {
             let last = (!vvvv & 15) << 3 | u8::from(code.length == 32) << 2 | code.prefix as u8;
             if code.map == Map::M0F && !code.w && rxb & 0b011 == 0 {
                 self.bytes.extend([0xc5, (!rxb & 0b100) << 5 | last]);

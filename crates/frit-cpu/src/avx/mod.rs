@@ -1,9 +1,9 @@
-//! Frit's own back end for x86-64 with AVX2: from the vector IR to machine code.
+//! Frit's own back end for x86-64 with AVX2 or AVX-512: from the vector IR to machine code.
 //!
 //! It is small and quick because a function calls nothing, and its control flow is structured.
 //!
 //! `select` chooses instructions on virtual registers, `tidy` prepares them for `allocate`, and `encode` lays them out.
-//! Every vector instruction has a VEX encoding, so none waits on the upper half of a register.
+//! Every vector instruction has a VEX or EVEX encoding, so none waits on the upper half of a register.
 
 mod allocate;
 mod encode;
@@ -26,6 +26,7 @@ fn prepare(function: &Function) -> program::Program {
     let uses = tidy::remove_dead_code(&mut program);
     tidy::sink_loads(&mut program, &uses);
     tidy::close_loops(&mut program);
+    tidy::fit_vectors(&mut program);
     program
 }
 

@@ -4,6 +4,7 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use smallvec::SmallVec;
 
 use super::opcodes::{Code, Condition};
+use crate::machine::Isa;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Virtual(u32);
@@ -15,24 +16,19 @@ pub enum Class {
     General,
     /// Vectors, and scalar floats in their first lane.
     Vector,
+    /// The mask registers of AVX-512.
+    Mask,
 }
 
 impl Class {
-    pub const ALL: [Self; 2] = [Self::General, Self::Vector];
-
-    pub fn bytes(self) -> i32 {
-        match self {
-            Self::General => 8,
-            Self::Vector => 32,
-        }
-    }
+    pub const ALL: [Self; 3] = [Self::General, Self::Vector, Self::Mask];
 }
 
 /// What the frame and its parts are aligned to.
-pub const SLOT_BYTES: i32 = 32;
+pub const SLOT_BYTES: i32 = 64;
 
 /// The contents of a register, least significant word first.
-pub type Words = [u64; 4];
+pub type Words = [u64; 8];
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address<R> {
@@ -135,8 +131,10 @@ pub struct Kind {
     pub constant: Option<Words>,
 }
 
-#[derive(Default)]
 pub struct Program {
+    pub isa: Isa,
+    /// The bytes of a vector register that are in use, and that are kept when one is spilled.
+    pub vector_bytes: i32,
     /// The first one's parameters are the function's.
     pub blocks: Vec<Block>,
     pub values: PrimaryMap<Virtual, Kind>,
@@ -147,6 +145,10 @@ pub struct Program {
 impl Program {
     pub fn fresh(&mut self, class: Class) -> Virtual {
         self.values.push(Kind { class, constant: None })
+    }
+
+    pub fn bytes(&self, class: Class) -> i32 {
+        if class == Class::Vector { self.vector_bytes } else { size_of::<u64>() as i32 }
     }
 
     pub fn class(&self, value: Virtual) -> Class {

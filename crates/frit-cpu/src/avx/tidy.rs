@@ -1,9 +1,10 @@
-//! Passes between selection and allocation. Each shortens the lives of values.
+//! Passes between selection and allocation. They shorten the lives of values, and make them cheaper to spill.
 
 use std::mem;
 
 use cranelift_entity::SecondaryMap;
 
+use super::format::XMM;
 use super::opcodes::{Effect, Shape};
 use super::program::{Class, Inst, Operand, Program, Virtual};
 
@@ -31,6 +32,12 @@ pub fn remove_dead_code(program: &mut Program) -> Uses {
         block.insts.reverse();
     }
     uses
+}
+
+/// Spills no more of a vector register than the longest instruction uses.
+pub fn fit_vectors(program: &mut Program) {
+    let lengths = program.blocks.iter().flat_map(|block| &block.insts).map(|inst| inst.code.length);
+    program.vector_bytes = lengths.fold(XMM as u8, u8::max).into();
 }
 
 /// Folds a load into its only user, or else moves a load of a vector down to its first. None passes a store.

@@ -2,17 +2,18 @@
 //!
 //! An index with a pattern gives each lane a fixed distance from one address, and neighbouring lanes are then read or
 //! written as a vector. If the pattern is a guess, or the mask may be partial, that fast path is guarded, and a short
-//! loop over the active lanes stands by, out of line.
+//! loop stands by, out of line.
 
 use std::array;
 
-use frit_kernel::{Address, Binary, Cast, Cell, Reg, Space, Ty};
+use frit_kernel::{Address, Binary, Cast, Cell, Mem, Reg, Space, Ty};
 use frit_types::Direction;
 use smallvec::smallvec;
 
 use super::Emitter;
 use crate::analysis::Pattern;
-use crate::lanes::LaneSet;
+use crate::lanes::{LANES, LaneSet};
+use crate::machine::Isa;
 use crate::vector::{Access, Block, Edge, I32, Location, MASK, Op, Value};
 
 /// Where the cells of a memory lie. Local memory interleaves the lanes, so that a uniform index reaches a vector.
@@ -29,7 +30,7 @@ impl Emitter<'_> {
     pub fn load(&mut self, to: Reg, address: Address) {
         let (cell, possible) = (self.kernel.mems[address.mem].cell, self.mask.possible);
         let Some(pattern) = self.index_pattern(address) else {
-            let vector = self.gather(address);
+            let vector = self.load_irregular(address, false);
             return self.define_vector(to, vector);
         };
         if self.is_uniform(to) {
@@ -39,22 +40,39 @@ impl Emitter<'_> {
         }
         // Inactive lanes may read too, provided that they stay inside the memory.
         let lanes = if pattern.is_uniform() { self.all_lanes() } else { possible };
-        let inside = (self.mask.bits.is_some() && !pattern.is_uniform()).then(|| self.is_inside(address, pattern));
+        let mask = self.free_mask(address, pattern);
+        let may_stray = self.mask.bits.is_some() && !pattern.is_uniform() && mask.is_none();
+        let inside = may_stray.then(|| self.is_inside(address, pattern));
         let slow = self.guard([self.forms[address.index].guard, inside]);
-        let access = self.regular(address, pattern, lanes);
+        let access = self.masked(address, pattern, lanes, mask);
         let mut vector = self.b.load_lanes(access);
         if let Some(slow) = slow {
             let join = self.b.block();
             self.b.jump(Edge { to: join, args: smallvec![vector] });
             self.b.enter(slow);
-            self.each_active_lane(address, true, |this, location, lane| {
-                let value = this.b.load(cell, location);
-                this.set_staged_lane(this.staged.values, lane, value);
-            });
-            let staged = self.unstage(self.staged.values, cell.ty());
-            vector = self.b.follow(join, &[staged])[0];
+            let loaded = self.load_irregular(address, true);
+            vector = self.b.follow(join, &[loaded])[0];
         }
         self.define_vector(to, vector);
+    }
+
+    /// A load that relies on no pattern. A slow path takes a loop, which is less code than a gather.
+    fn load_irregular(&mut self, address: Address, is_cold: bool) -> Value {
+        if self.is_table(address) {
+            return self.look_up(address, is_cold);
+        }
+        if self.suits_windows(address, is_cold) {
+            return self.load_by_windows(address, is_cold);
+        }
+        if !is_cold {
+            return self.gather(address);
+        }
+        let cell = self.kernel.mems[address.mem].cell;
+        self.each_active_lane(address, true, |this, location, lane| {
+            let value = this.b.load(cell, location);
+            this.set_staged_lane(this.staged.values, lane, value);
+        });
+        self.unstage(self.staged.values, cell.ty())
     }
 
     pub fn store(&mut self, address: Address, value: Reg) {
@@ -74,11 +92,18 @@ impl Emitter<'_> {
                 return self.b.store_lanes(access, blended);
             }
         }
-        let vector = self.vector(value);
-        let is_full = self.mask.bits.map(|bits| self.b.compare_imm(Direction::Eq, false, bits, possible.0.into()));
+        let (vector, mask) = (self.vector(value), pattern.and_then(|pattern| self.free_mask(address, pattern)));
+        if pattern.is_none() && self.suits_runs(address) {
+            return self.each_run(address, false, |this, run| this.b.store_lanes(run, vector));
+        }
+        let is_full = self
+            .mask
+            .bits
+            .filter(|_| mask.is_none())
+            .map(|bits| self.b.compare_imm(Direction::Eq, false, bits, possible.0.into()));
         let slow = self.guard([pattern.and(self.forms[address.index].guard), is_full]);
         let access = match pattern {
-            Some(pattern) => self.regular(address, pattern, possible),
+            Some(pattern) => self.masked(address, pattern, possible, mask),
             None => {
                 let indices = self.vector(address.index);
                 self.irregular(address, indices)
@@ -93,8 +118,10 @@ impl Emitter<'_> {
                 // The fast path keeps only the mask's bits.
                 let bits = self.active_bits();
                 let mask = Some(self.b.push(Op::Mask(bits), MASK));
-                let access = self.regular(address, pattern, self.all_lanes());
-                self.b.store_lanes(Access { mask, ..access }, vector);
+                let access = self.masked(address, pattern, possible, mask);
+                self.b.store_lanes(access, vector);
+            } else if self.suits_runs(address) {
+                self.each_run(address, true, |this, run| this.b.store_lanes(run, vector));
             } else {
                 self.stage(self.staged.values, vector);
                 self.each_active_lane(address, true, |this, location, lane| {
@@ -110,12 +137,23 @@ impl Emitter<'_> {
         LaneSet::all(self.machine.lanes)
     }
 
-    /// Whether one instruction can access the active lanes. Their addresses are counted from a lane that may be
+    /// Whether masked instructions can access the active lanes. Their addresses are counted from a lane that may be
     /// inactive, so the offset must be too small to bring an index that has wrapped around back into bounds.
     fn can_mask(&self, address: Address, pattern: Pattern) -> bool {
         let memory = self.kernel.mems[address.mem];
-        let is_run = memory.space != Space::Local && (0..self.machine.lanes).all(|i| pattern.steps[i] == i as i32);
-        is_run && self.machine.isa.can_mask(memory.cell) && address.offset < 1 << 30
+        let is_run = |steps: &[i32]| steps[0] >= 0 && steps.iter().zip(steps[0]..).all(|(&step, due)| step == due);
+        let is_runs = memory.space != Space::Local && pattern.steps[..self.machine.lanes].chunks(LANES).all(is_run);
+        is_runs && self.machine.isa.can_mask(memory.cell) && address.offset < 1 << 30
+    }
+
+    /// The active lanes, if they may be too few and an access under their mask costs no more than another.
+    pub fn free_mask(&self, address: Address, pattern: Pattern) -> Option<Value> {
+        self.mask.vector.filter(|_| self.machine.isa == Isa::Avx512 && self.can_mask(address, pattern))
+    }
+
+    /// An access of the lanes of `mask`, or without one of `lanes`.
+    pub fn masked(&mut self, address: Address, pattern: Pattern, lanes: LaneSet, mask: Option<Value>) -> Access {
+        Access { mask, ..self.regular(address, pattern, if mask.is_some() { self.all_lanes() } else { lanes }) }
     }
 
     /// The index's pattern, if its steps are also the distances between the cells. In a huge memory, they may not be:
@@ -135,15 +173,15 @@ impl Emitter<'_> {
         slow
     }
 
-    fn layout(&mut self, address: Address) -> Addressing {
-        let memory = self.kernel.mems[address.mem];
+    fn layout(&mut self, mem: Mem, first: i64) -> Addressing {
+        let memory = self.kernel.mems[mem];
         let bytes = memory.cell.bytes() as i64;
         let (mut start, offset, stride, lane_stride) = match memory.space {
             Space::Global { param, .. } => (self.param(param), 0, bytes, 0),
             Space::Shared { offset } => (self.scratch, offset, bytes, 0),
-            Space::Local => (self.scratch, self.local_offsets[address.mem], bytes * self.machine.lanes as i64, bytes),
+            Space::Local => (self.scratch, self.local_offsets[mem], bytes * self.machine.lanes as i64, bytes),
         };
-        let mut bias = (offset as i64).wrapping_add(address.offset.wrapping_mul(stride));
+        let mut bias = (offset as i64).wrapping_add(first.wrapping_mul(stride));
         // The lanes' distances are then added to it without overflow.
         if i32::try_from(bias).is_err() {
             (start, bias) = (self.step(start, bias), 0);
@@ -178,13 +216,13 @@ impl Emitter<'_> {
 
     /// The cell of the first possible lane.
     fn first_location(&mut self, address: Address, pattern: Pattern) -> Location {
-        let (layout, first) = (self.layout(address), self.first_index(address.index, pattern));
+        let (layout, first) = (self.layout(address.mem, address.offset), self.first_index(address.index, pattern));
         let pointer = self.advance(layout.start, first, layout.stride);
         Location { pointer, offset: layout.bias + self.mask.possible.first() as i64 * layout.lane_stride }
     }
 
     pub fn regular(&mut self, address: Address, pattern: Pattern, lanes: LaneSet) -> Access {
-        let (layout, first) = (self.layout(address), self.first_index(address.index, pattern));
+        let (layout, first) = (self.layout(address.mem, address.offset), self.first_index(address.index, pattern));
         let (pointer, origin) = (self.advance(layout.start, first, layout.stride), self.mask.possible.first());
         let offsets = array::from_fn(|lane| {
             let steps = i64::from(pattern.steps[lane] - pattern.steps[origin]);
@@ -193,8 +231,16 @@ impl Emitter<'_> {
         Access { cell: self.kernel.mems[address.mem].cell, pointer, offsets, index: None, shift: 0, lanes, mask: None }
     }
 
+    /// A cell for each lane, from the one whose number is `first`.
+    pub fn run_from(&mut self, mem: Mem, first: Value) -> Access {
+        let (cell, layout) = (self.kernel.mems[mem].cell, self.layout(mem, 0));
+        let pointer = self.advance(layout.start, first, layout.stride);
+        let offsets = array::from_fn(|lane| layout.bias + lane as i64 * layout.stride);
+        Access { cell, pointer, offsets, index: None, shift: 0, lanes: self.all_lanes(), mask: None }
+    }
+
     fn irregular(&mut self, address: Address, indices: Value) -> Access {
-        let layout = self.layout(address);
+        let layout = self.layout(address.mem, address.offset);
         Access {
             cell: self.kernel.mems[address.mem].cell,
             pointer: layout.start,
@@ -222,9 +268,10 @@ impl Emitter<'_> {
     pub fn each_active_lane(&mut self, address: Address, is_cold: bool, body: impl FnOnce(&mut Self, Location, Value)) {
         let indices = if is_cold { self.cold_vector(address.index) } else { self.vector(address.index) };
         self.stage(self.staged.indices, indices);
-        let (layout, active) = (self.layout(address), self.active_bits());
-        let [top, done] = [(); 2].map(|()| if is_cold { self.b.cold_block() } else { self.b.block() });
+        let (layout, active) = (self.layout(address.mem, address.offset), self.active_bits());
+        let [top, done] = self.loop_blocks(is_cold);
         let waiting = self.b.follow(top, &[active])[0];
+        self.b.expect_iterations(self.mask.possible.len());
 
         let lane = self.b.push(Op::TrailingZeros(waiting), I32);
         let lane = self.b.cast(Cast::Unsigned, Ty::I64, lane);
@@ -240,6 +287,11 @@ impl Emitter<'_> {
         let is_more = self.b.compare_imm(Direction::Ne, false, rest, 0);
         self.b.branch(is_more, Edge { to: top, args: smallvec![rest] }, done);
         self.b.enter(done);
+    }
+
+    /// The top of a loop, and the block after it.
+    pub fn loop_blocks(&mut self, is_cold: bool) -> [Block; 2] {
+        [(); 2].map(|()| if is_cold { self.b.cold_block() } else { self.b.block() })
     }
 
     pub fn stage(&mut self, place: u32, vector: Value) {

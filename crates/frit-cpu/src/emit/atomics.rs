@@ -7,7 +7,7 @@ use smallvec::smallvec;
 use super::Emitter;
 use super::access::whole_cell;
 use crate::analysis::Pattern;
-use crate::vector::{Edge, Location, Op, Value};
+use crate::vector::{Access, Edge, Location, Op, Value};
 
 impl Emitter<'_> {
     pub fn atomic(&mut self, op: Atomic, address: Address, value: Reg) {
@@ -16,12 +16,20 @@ impl Emitter<'_> {
         let (vector, lanes) = (self.vector(value), self.machine.lanes);
         // Lanes that are known to be apart, in memory that no other thread has, combine as one vector.
         let is_apart = |pattern: &Pattern| pattern.certain && pattern.steps[..lanes].is_sorted_by(|a, b| a < b);
-        let is_plain = !is_contended && self.mask.bits.is_none();
-        if let Some(pattern) = self.index_pattern(address).filter(|pattern| is_plain && is_apart(pattern)) {
-            let access = self.regular(address, pattern, self.mask.possible);
-            let old = self.b.load_lanes(access);
-            let new = self.b.binary(combiner(op), old, vector);
-            return self.b.store_lanes(access, new);
+        let combine = |this: &mut Self, access: Access| {
+            let old = this.b.load_lanes(access);
+            let new = this.b.binary(combiner(op), old, vector);
+            this.b.store_lanes(access, new);
+        };
+        if let Some(pattern) = self.index_pattern(address).filter(|pattern| !is_contended && is_apart(pattern)) {
+            let mask = self.free_mask(address, pattern);
+            if mask.is_some() || self.mask.bits.is_none() {
+                let access = self.masked(address, pattern, self.mask.possible, mask);
+                return combine(self, access);
+            }
+        }
+        if !is_contended && self.suits_runs(address) && self.mask.possible.solo().is_none() {
+            return self.each_run(address, false, combine);
         }
         self.stage(self.staged.values, vector);
         self.each_active_lane(address, false, |this, location, lane| {

@@ -46,9 +46,10 @@ impl Emitter<'_> {
         self.arrive(&join, None);
     }
 
-    pub fn uniform_loop(&mut self, head: &[Stmt], condition: Reg, body: &[Stmt]) {
+    pub fn uniform_loop(&mut self, head: &[Stmt], condition: Reg, body: &[Stmt], iterations: usize) {
         let (top, done) = (self.join([head, body]), self.b.block());
         self.arrive(&top, None);
+        self.b.expect_iterations(iterations);
         self.statements(head);
         let (condition, last) = (self.scalar(condition), self.edge(&top));
         // Cranelift lays a loop's body out after its head only if the exit is the branch's first target.
@@ -111,10 +112,11 @@ impl Emitter<'_> {
         self.b.param(I32)
     }
 
-    pub fn masked_loop(&mut self, head: &[Stmt], condition: Reg, body: &[Stmt]) {
+    pub fn masked_loop(&mut self, head: &[Stmt], condition: Reg, body: &[Stmt], iterations: usize) {
         let Mask { possible, depth, .. } = self.mask;
         let (top, done, entering) = (self.join([head, body]), self.b.block(), self.active_vector());
         let vector = self.arrive(&top, Some(entering));
+        self.b.expect_iterations(iterations);
         let bits = vector.map(|vector| self.b.bits(vector));
         let outer = mem::replace(&mut self.mask, Mask { possible, bits, vector, depth: depth + 1 });
         self.statements(head);

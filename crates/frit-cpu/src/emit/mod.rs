@@ -13,6 +13,7 @@ mod arithmetic;
 mod atomics;
 mod control;
 mod halves;
+mod runs;
 mod values;
 mod variables;
 
@@ -28,6 +29,9 @@ use crate::analysis::Analysis;
 use crate::lanes::LaneSet;
 use crate::machine::{Isa, Machine};
 use crate::vector::{Block, Builder, Edge, Function, I32, I64, Location, Value};
+
+/// How often a loop without a counter is taken to go round.
+const UNCOUNTED_ITERATIONS: usize = 16;
 
 /// A kernel with more buffers than this reads their addresses where it uses them, and keeps none in a register.
 fn resident_params(isa: Isa) -> usize {
@@ -167,12 +171,13 @@ impl Emitter<'_> {
                     self.masked_arm(*condition, true, then);
                     self.masked_arm(*condition, false, otherwise);
                 }
-                Stmt::Loop { head, condition, body, .. } => {
+                Stmt::Loop { head, condition, body, counter } => {
+                    let iterations = counter.map_or(UNCOUNTED_ITERATIONS, |counter| counter.iterations);
                     self.loops += 1;
                     if self.analysis.loop_diverges(*condition, self.mask.possible) {
-                        self.masked_loop(head, *condition, body);
+                        self.masked_loop(head, *condition, body, iterations);
                     } else {
-                        self.uniform_loop(head, *condition, body);
+                        self.uniform_loop(head, *condition, body, iterations);
                     }
                     self.loops -= 1;
                 }

@@ -10,9 +10,8 @@ use frit_types::Error;
 use super::{Case, best_device, devices, for_instances, store};
 use crate::CpuDevice;
 use crate::code::Compiler;
+use crate::lanes::LANES;
 use crate::pool::Pool;
-
-const LANES: usize = 8;
 
 #[test]
 fn more_than_the_machine_has_is_an_error() {

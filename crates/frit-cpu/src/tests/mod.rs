@@ -3,6 +3,7 @@
 mod device;
 mod memory;
 mod operations;
+mod pairs;
 mod random;
 mod reference;
 mod registers;
@@ -16,11 +17,12 @@ use frit_runtime::{ALIGNMENT, Device};
 use frit_types::Direction;
 use smallvec::smallvec;
 
-use crate::CpuDevice;
 use crate::code::Compiler;
+use crate::lanes::LANES;
 use crate::machine::Machine;
+use crate::{CpuDevice, pair};
 
-const WIDTHS: [usize; 2] = [8, 16];
+const WIDTHS: [usize; 2] = [LANES, 2 * LANES];
 
 /// One for each back end and number of lanes that this processor can run. Each has more threads than the machine may,
 /// so that launches are shared wherever the tests run.
@@ -88,8 +90,22 @@ impl Ready {
         devices(self.kernel.block_threads as usize).for_each(|(_, device)| self.check_on(device));
     }
 
-    /// Compares every cell with the evaluator's, and checks that nothing was written past a buffer's end.
+    /// The same, and also with its blocks in pairs if it is as a plan would have it. They must not race.
+    fn check_with_pairs(&self) {
+        self.check();
+        if self.kernel.block_threads as usize == LANES && pair::can_pair(&self.kernel) {
+            let paired = pair::paired(&self.kernel);
+            devices(2 * LANES).for_each(|(_, device)| self.check_as(&paired, device));
+        }
+    }
+
     fn check_on(&self, device: &CpuDevice) {
+        self.check_as(&self.kernel, device);
+    }
+
+    /// Runs `kernel` in its place. Compares every cell with the evaluator's, and checks that nothing was written past a
+    /// buffer's end.
+    fn check_as(&self, kernel: &Kernel, device: &CpuDevice) {
         let mut expected: Vec<Vec<u64>> = self.buffers.iter().map(|(_, cells)| cells.clone()).collect();
         reference::run(&self.kernel, &mut expected);
 
@@ -102,9 +118,9 @@ impl Ready {
             device.upload(args[images.len()], &image).unwrap();
             images.push(image);
         }
-        let module = device.load(std::slice::from_ref(&self.kernel), &Default::default()).unwrap();
+        let module = device.load(std::slice::from_ref(kernel), &Default::default()).unwrap();
         module.launch(KernelId::from_u32(0), &args).unwrap();
-        let text = || format!("{}\n{}", self.kernel, module.report(KernelId::from_u32(0)).code);
+        let text = || format!("{kernel}\n{}", module.report(KernelId::from_u32(0)).code);
         for (param, (mut image, expected)) in images.into_iter().zip(expected).enumerate() {
             device.download(args[param], &mut image).unwrap();
             device.free(args[param], image.len());

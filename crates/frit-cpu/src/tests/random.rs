@@ -7,6 +7,7 @@ use frit_types::Direction;
 use smallvec::smallvec;
 
 use super::{Case, Ready, at_each_width, cell_of, count_to, devices, for_instances, instance, store};
+use crate::lanes::LANES;
 use crate::machine::Isa;
 
 const SEEDS: u64 = 600;
@@ -24,6 +25,8 @@ struct Generator {
     vars: Vec<(Var, Ty)>,
     mems: Vec<Mem>,
     records: Vec<Mem>,
+    /// Whether blocks keep from writing where others look.
+    is_race_free: bool,
 }
 
 impl Generator {
@@ -127,7 +130,8 @@ impl Generator {
         };
         let (address, value) = (Address { mem, index, offset }, self.value(b, memory.cell.ty()));
         let has_atomics = memory.space != Space::Local && memory.cell.bytes() >= 4;
-        b.when(is_valid, |b| match self.below(5) {
+        let may_write = !self.is_race_free || !matches!(memory.space, Space::Global { .. });
+        b.when(is_valid, |b| match if may_write { self.below(5) } else { 4 } {
             0 if has_atomics => b.push(Stmt::Atomic(Atomic::Add, address, [value].into_iter().collect())),
             0..=2 => b.push(Stmt::Store(address, smallvec![value])),
             _ => {
@@ -216,10 +220,11 @@ impl Generator {
     }
 }
 
-fn random_kernel(lanes: usize, seed: u64, crowd: usize) -> Ready {
+fn random_kernel(lanes: usize, seed: u64, crowd: usize, is_race_free: bool) -> Ready {
     let count: usize = [1, 5, 8, 64, 77, 99][seed as usize % 6];
     let threads = count.next_multiple_of(lanes);
-    let mut g = Generator { state: seed, threads, regs: vec![], vars: vec![], mems: vec![], records: vec![] };
+    let mut g =
+        Generator { state: seed, threads, regs: vec![], vars: vec![], mems: vec![], records: vec![], is_race_free };
     let mut case = Case::new(lanes);
     g.records = [Ty::I32, Ty::I64, Ty::F32, Ty::F64].map(|ty| case.output(cell_of(ty), RECORDS * threads)).into();
     g.mems = Cell::ALL.iter().map(|&cell| case.buffer(cell, (0..70).map(|i| i * 37 % 101))).collect();
@@ -243,7 +248,12 @@ fn random_kernel(lanes: usize, seed: u64, crowd: usize) -> Ready {
 
 #[test]
 fn random_kernels_match_the_evaluator() {
-    at_each_width(0..SEEDS).for_each(|(lanes, seed)| random_kernel(lanes, seed, 0).check());
+    at_each_width(0..SEEDS).for_each(|(lanes, seed)| random_kernel(lanes, seed, 0, false).check());
+}
+
+#[test]
+fn random_kernels_match_in_pairs() {
+    (0..SEEDS).for_each(|seed| random_kernel(LANES, seed, 0, true).check_with_pairs());
 }
 
 /// The largest crowd makes a frame of several pages.
@@ -252,7 +262,7 @@ fn crowded_kernels_match_the_evaluator() {
     for (lanes, seed) in at_each_width(0..CROWDED_SEEDS) {
         let crowd = if seed % 49 == 0 { 300 } else { [8, 16, 24, 40, 64][seed as usize % 5] };
         for (_, device) in devices(lanes).filter(|(machine, _)| machine.isa != Isa::Sse) {
-            random_kernel(lanes, seed, crowd).check_on(device);
+            random_kernel(lanes, seed, crowd, false).check_on(device);
         }
     }
 }

@@ -3,10 +3,10 @@
 use frit_kernel::{Address, Binary, Builder, Cell, Reg, Ty, eval};
 
 use super::{Case, Ready, count_to, instance, load, store};
+use crate::lanes::LANES;
 use crate::machine::{Isa, Machine};
 use crate::{avx, emit};
 
-const LANES: usize = 8;
 const TERMS: usize = 20;
 
 fn stack_accesses(ready: &Ready) -> Vec<usize> {

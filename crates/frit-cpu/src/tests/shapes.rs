@@ -8,12 +8,14 @@ use frit_types::Direction;
 use smallvec::smallvec;
 
 use super::{Case, Ready, WIDTHS, at_each_width, best_device, cell_of, count_to, for_instances, instance, load, store};
+use crate::emit;
+use crate::machine::{Isa, Machine};
 
 fn ramp(ty: Ty, count: usize) -> impl Iterator<Item = u64> {
     (0..count as u64).map(move |i| if ty.is_float() { eval::from_float(ty, (i % 97) as f64) } else { i * 0x1_0301 + 1 })
 }
 
-fn add_row(lanes: usize, rows: usize, columns: usize, cell: Cell, index_type: Ty) -> Ready {
+pub fn add_row(lanes: usize, rows: usize, columns: usize, cell: Cell, index_type: Ty) -> Ready {
     let (mut case, count) = (Case::new(lanes), rows * columns);
     let [x, row, column] = [count, columns, rows].map(|cells| case.buffer(cell, ramp(cell.ty(), cells)));
     let out = case.output(cell, count);
@@ -29,7 +31,7 @@ fn add_row(lanes: usize, rows: usize, columns: usize, cell: Cell, index_type: Ty
 }
 
 /// The lanes of a block share a row, and clamp their index in its tail.
-fn sum_rows(lanes: usize, rows: usize, columns: usize, ty: Ty) -> Ready {
+pub fn sum_rows(lanes: usize, rows: usize, columns: usize, ty: Ty) -> Ready {
     let mut case = Case::new(lanes);
     let (x, out) = (case.buffer(cell_of(ty), ramp(ty, rows * columns)), case.output(cell_of(ty), rows));
     let b = &mut case.b;
@@ -71,8 +73,8 @@ fn code(ready: &Ready) -> String {
 fn broadcasts_with_tails() {
     for (lanes, &cell) in at_each_width(Cell::ALL) {
         for (rows, columns) in [(1, 1), (1, 5), (7, 3), (5, 4), (3, 32), (9, 37), (2, 100)] {
-            add_row(lanes, rows, columns, cell, Ty::I32).check();
-            add_row(lanes, rows, columns, cell, Ty::I64).check();
+            add_row(lanes, rows, columns, cell, Ty::I32).check_with_pairs();
+            add_row(lanes, rows, columns, cell, Ty::I64).check_with_pairs();
         }
     }
 }
@@ -81,7 +83,7 @@ fn broadcasts_with_tails() {
 fn row_sums() {
     for (lanes, ty) in at_each_width([Ty::I32, Ty::I64, Ty::F32, Ty::F64]) {
         for (rows, columns) in [(1, 3), (4, 8), (3, 45)] {
-            sum_rows(lanes, rows, columns, ty).check();
+            sum_rows(lanes, rows, columns, ty).check_with_pairs();
         }
     }
 }
@@ -116,7 +118,7 @@ fn inactive_lanes_do_not_follow_wild_indices() {
                 b.push(Stmt::Store(Address { mem: out, index, offset: -5 }, values));
             });
         });
-        case.finish(21).check();
+        case.finish(21).check_with_pairs();
     }
 }
 
@@ -140,8 +142,58 @@ fn accesses_in_runs_and_strides() {
                     b.push(Stmt::Store(Address { mem: spread, index, offset: 201 }, smallvec![value]));
                 });
             }
-            case.finish(lanes).check();
+            case.finish(lanes).check_with_pairs();
         }
+    }
+}
+
+/// Rows of a table are picked by loaded numbers, so an index jumps where a row ends, and is otherwise a run.
+fn move_rows(lanes: usize, cell: Cell, (rows, columns): (usize, usize), index_type: Ty) -> Ready {
+    let (mut case, count) = (Case::new(lanes), 11 * columns);
+    let picks = case.buffer(Cell::I32, (0..11).map(|pick| pick * pick % (rows as u64 + 1)));
+    let [table, stored, summed] = [(); 3].map(|()| case.buffer(cell, ramp(cell.ty(), rows * columns)));
+    let [forwards, backwards] = [(); 2].map(|()| case.output(cell, count));
+    for_instances(&mut case.b, count, |b, i| {
+        let [pick, column] = [Binary::UDiv, Binary::URem].map(|op| b.binary_imm(op, i, columns as i64));
+        let row = load(b, picks, pick);
+        let exists = b.compare_imm(Direction::Lt, row, rows as i64);
+        b.when(exists, |b| {
+            let start = b.binary_imm(Binary::Mul, row, columns as i64);
+            let [index, mirrored] = [Binary::Add, Binary::Sub].map(|op| {
+                let index = b.binary(op, start, column);
+                b.cast(Cast::Signed, index_type, index)
+            });
+            let last = b.load(Address { mem: table, index: mirrored, offset: columns as i64 - 1 }, 1)[0];
+            let first = load(b, table, index);
+            store(b, forwards, i, first);
+            store(b, backwards, i, last);
+            let own = b.cast(Cast::Signed, cell.ty(), i);
+            store(b, stored, index, own);
+            if cell.bytes() >= 4 {
+                b.push(Stmt::Atomic(Atomic::Add, Address { mem: summed, index, offset: 0 }, smallvec![own]));
+            }
+        });
+    });
+    case.finish(count)
+}
+
+#[test]
+fn rows_that_are_picked_at_run_time() {
+    for (lanes, &cell) in at_each_width(Cell::ALL) {
+        for shape in [(1, 1), (3, 1), (2, 3), (4, 4), (3, 8), (3, 9), (5, 13), (4, 29), (6, 40), (3, 100)] {
+            move_rows(lanes, cell, shape, Ty::I32).check();
+            move_rows(lanes, cell, shape, Ty::I64).check();
+        }
+    }
+}
+
+#[test]
+fn long_rows_and_small_tables_need_no_gather() {
+    let machine = Machine { isa: Isa::Avx512, lanes: 16 };
+    let code = |shape| emit::function(&move_rows(16, Cell::F32, shape, Ty::I32).kernel, machine, false).to_string();
+    let is_gather = |line: &str| line.contains("load") && line.contains("<<");
+    for (shape, gathers) in [((6, 40), false), ((4, 4), false), ((30, 3), true)] {
+        assert_eq!(code(shape).lines().any(is_gather), gathers, "{}", code(shape));
     }
 }
 
@@ -155,7 +207,7 @@ fn accesses_of_several_cells() {
             let reversed = b.load(Address { mem: x, index, offset: 0 }, 4).into_iter().rev().collect();
             b.push(Stmt::Store(Address { mem: out, index, offset: 0 }, reversed));
         });
-        case.finish(11).check();
+        case.finish(11).check_with_pairs();
     }
 }
 
@@ -191,7 +243,7 @@ fn shuffles() {
             let shuffled = b.shuffle(value, lane, width as u32);
             store(b, out, i, shuffled);
         }
-        case.finish(64).check();
+        case.finish(64).check_with_pairs();
     }
 }
 
@@ -215,7 +267,7 @@ fn each_thread_has_its_own_scratch_memory() {
         store(b, out, i, value);
         let mut ready = case.finish(count);
         ready.kernel.work = u64::MAX;
-        ready.check();
+        ready.check_with_pairs();
     }
 }
 
@@ -235,7 +287,7 @@ fn atomics_lose_no_update() {
         for work in [0, u64::MAX] {
             ready.kernel.work = work;
             assert_eq!(code(&ready).contains("atomic_"), work > 0);
-            ready.check();
+            ready.check_with_pairs();
         }
     }
 }
@@ -257,7 +309,7 @@ fn exchanges_give_what_the_cell_held() {
         let mut ready = case.finish(count);
         for work in [0, u64::MAX] {
             ready.kernel.work = work;
-            ready.check();
+            ready.check_with_pairs();
         }
     }
 }

@@ -75,6 +75,12 @@ impl Builder {
         edge.args.iter().map(|&arg| self.param(self.ty(arg))).collect()
     }
 
+    /// Says about how often the loop goes round that the present block starts.
+    pub fn expect_iterations(&mut self, iterations: usize) {
+        let block = self.current_block();
+        self.function.blocks[block].iterations = Some(iterations);
+    }
+
     fn leave(&mut self, condition: Option<Value>, edges: impl IntoIterator<Item = Edge>) {
         let (block, end) = (self.current_block(), self.nodes.len());
         let block = &mut self.function.blocks[block];

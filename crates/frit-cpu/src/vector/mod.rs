@@ -5,6 +5,7 @@
 //! them, and its parameters come first. [`verify`] has the rules.
 
 mod builder;
+mod cost;
 mod live;
 mod text;
 mod verify;
@@ -18,7 +19,7 @@ use smallvec::SmallVec;
 
 pub use self::builder::Builder;
 pub use self::verify::verify;
-use crate::lanes::{LaneSet, MAX_LANES};
+use crate::lanes::{LANES, LaneSet, MAX_LANES};
 use crate::machine::Machine;
 
 /// An operation, and its result if it has one.
@@ -155,7 +156,13 @@ impl Access {
         starts.next().filter(|&first| self.index.is_none() && starts.all(|start| start == first))
     }
 
-    /// The same, if they all take part.
+    /// The offsets for the two halves of `lanes`, if each is a run of at least [`LANES`].
+    pub fn half_runs(&self, lanes: Range<usize>) -> Option<[i64; 2]> {
+        let middle = lanes.start + lanes.len() / 2;
+        (lanes.len() >= 2 * LANES).then_some([self.run(lanes.start..middle)?, self.run(middle..lanes.end)?])
+    }
+
+    /// The same as [`Self::run`], if they all take part.
     pub fn whole_run(&self, lanes: Range<usize>) -> Option<i64> {
         self.run(lanes.clone()).filter(|_| lanes.into_iter().all(|lane| self.lanes.contains(lane)))
     }
@@ -189,6 +196,8 @@ pub struct BlockData {
     pub condition: Option<Value>,
     /// Whether it is seldom run.
     pub is_cold: bool,
+    /// If it starts a loop, about how often that goes round.
+    pub iterations: Option<usize>,
 }
 
 impl BlockData {

@@ -189,11 +189,12 @@ fn takes_cast(function: &Function, cast: Cast, from: Ty, to: Ty) -> bool {
     }
 }
 
-/// Only a whole run may have a mask.
+/// A mask is for all lanes, whose cells are one run or two.
 fn is_access(function: &Function, access: &Access, moved: Type) -> bool {
     let (machine, of) = (function.machine, |value| function.ty(value));
     let has_lanes = access.lanes != LaneSet::EMPTY && access.lanes.0 <= LaneSet::all(machine.lanes).0;
-    let can_mask = machine.isa.can_mask(access.cell) && access.whole_run(0..machine.lanes).is_some();
+    let is_runs = access.run(0..machine.lanes).is_some() || access.half_runs(0..machine.lanes).is_some();
+    let can_mask = machine.isa.can_mask(access.cell) && access.lanes.len() == machine.lanes && is_runs;
     has_lanes
         && of(access.pointer) == I64
         && moved == Type::vector(access.cell.ty())

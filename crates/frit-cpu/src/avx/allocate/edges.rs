@@ -27,7 +27,7 @@ impl Allocator<'_> {
         let leaving = exit.taken().map(|register| exit.value(register)).filter(|&value| entry.find(value).is_none());
         let through = arriving.chain(leaving).filter(|&value| self.lifetimes.enters(value, edge.to));
 
-        let mut moves = [vec![], vec![]];
+        let mut moves = Class::ALL.map(|_| vec![]);
         for (new, old) in passed.chain(through.map(|value| (value, value))) {
             let (moves, from) = (&mut moves[self.program.class(new) as usize], self.place(exit, old));
             moves.extend(entry.find(new).map(Operand::Register).filter(|&to| to != from).map(|to| Move { to, from }));
@@ -50,7 +50,9 @@ impl Allocator<'_> {
                     (false, _) => steps.push(step(one.to, one.from)),
                     (true, Some(carrier)) => steps.extend([step(carrier, one.from), step(one.to, carrier)]),
                     (true, None) => {
-                        let borrowed = Operand::Register(Registers::of(class).next().expect("a class has registers"));
+                        let borrowed = Operand::Register(
+                            Registers::of(class, self.program.isa).next().expect("a class has registers"),
+                        );
                         let restore = step(borrowed, for_borrowing);
                         if steps.pop_if(|last| *last == restore).is_none() {
                             steps.push(step(for_borrowing, borrowed));

@@ -44,13 +44,13 @@ impl Allocator<'_> {
     /// then stay with values that only pass through.
     fn enter_loop(&mut self, blocks: Range<usize>, before: &State, passed: &[(Virtual, Virtual)]) {
         let invariants = self.invariants(blocks.clone());
-        for class in Class::ALL {
-            let (program, capacity) = (self.program, Registers::of(class).count());
+        for class in Class::ALL.into_iter().filter(|&class| Registers::of(class, self.program.isa).next().is_some()) {
+            let (program, capacity) = (self.program, Registers::of(class, self.program.isa).count());
             let own = self.lifetimes.own_pressure(program, blocks.clone(), class);
             let mut kept: Vec<_> = invariants.iter().copied().filter(|&value| program.class(value) == class).collect();
             let fits = own + kept.len() <= capacity;
 
-            let held = Registers::of(class).without(self.state.free(class));
+            let held = Registers::of(class, self.program.isa).without(self.state.free(class));
             let mut idle: Vec<_> = held.map(|held| self.state.value(held)).filter(|v| !kept.contains(v)).collect();
             idle.sort_by_cached_key(|&value| self.distance(value));
             kept.extend(idle);

@@ -24,7 +24,7 @@ pub struct Lifetimes {
     /// For each block, the positions of the loops around it, outermost first.
     pub loops: Vec<SmallVec<[Range<u32>; 4]>>,
     /// For each position and class, the registers that would hold all but the constants.
-    pressure: Vec<[i32; 2]>,
+    pressure: Vec<[i32; Class::ALL.len()]>,
 }
 
 impl Lifetimes {
@@ -35,7 +35,7 @@ impl Lifetimes {
         }
         let mut spans: SecondaryMap<Virtual, Range<u32>> = SecondaryMap::with_capacity(program.values.len());
         let mut uses: SecondaryMap<Virtual, SmallVec<_>> = SecondaryMap::with_capacity(program.values.len());
-        let mut pressure = vec![[0; 2]; starts[program.blocks.len()] as usize + 1];
+        let mut pressure = vec![[0; Class::ALL.len()]; starts[program.blocks.len()] as usize + 1];
         let (mut loops, mut around) = (vec![], SmallVec::<[Range<u32>; 4]>::new());
         for (block, &start) in program.blocks.iter().zip(&starts) {
             around.retain(|positions| positions.contains(&start));
@@ -70,7 +70,7 @@ impl Lifetimes {
             pressure[spans[value].end as usize][program.class(value) as usize] -= 1;
         }
         for position in 1..pressure.len() {
-            pressure[position] = [0, 1].map(|class| pressure[position][class] + pressure[position - 1][class]);
+            pressure[position] = std::array::from_fn(|class| pressure[position][class] + pressure[position - 1][class]);
         }
         Self { starts, spans, uses, loops, pressure }
     }

@@ -56,7 +56,7 @@ pub fn registers(program: &Program) -> Allocation {
         hints: SecondaryMap::new(),
         entries: vec![],
         exits: vec![],
-        state: State::default(),
+        state: State::new(program.isa),
         pinned: Registers::default(),
         block: 0,
         position: 0,
@@ -238,7 +238,7 @@ impl Allocator<'_> {
 
     /// The register that is missed least, when all are taken.
     fn victim(&self, class: Class) -> Register {
-        let candidates = Registers::of(class).without(self.pinned);
+        let candidates = Registers::of(class, self.program.isa).without(self.pinned);
         candidates.max_by_key(|&register| self.dispensability(register)).expect("no instruction needs every register")
     }
 

@@ -10,7 +10,7 @@ use std::ops::Range;
 use cranelift_entity::SecondaryMap;
 
 use super::lifetimes::Lifetimes;
-use crate::avx::program::{Class, Program, Virtual};
+use crate::avx::program::{Class, Program, SLOT_BYTES, Virtual};
 
 pub struct Slots {
     /// One member stands for each family.
@@ -48,9 +48,9 @@ impl Slots {
             }
         }
 
-        let spares = [program.frame_bytes, program.frame_bytes + Class::Vector.bytes()];
-        let mut frame_bytes = spares[1] + Class::Vector.bytes();
-        let mut taken = [BinaryHeap::new(), BinaryHeap::new()];
+        let spares = [program.frame_bytes, program.frame_bytes + program.vector_bytes];
+        let mut frame_bytes = spares[1] + program.vector_bytes;
+        let mut taken = Class::ALL.map(|_| BinaryHeap::new());
         let place = |Run { class, span }: &Run| {
             let taken = &mut taken[*class as usize];
             let offset = match taken.peek() {
@@ -59,8 +59,8 @@ impl Slots {
                     offset
                 }
                 _ => {
-                    frame_bytes = align(frame_bytes, class.bytes()) + class.bytes();
-                    frame_bytes - class.bytes()
+                    frame_bytes = align(frame_bytes, program.bytes(*class)) + program.bytes(*class);
+                    frame_bytes - program.bytes(*class)
                 }
             };
             taken.push(Reverse((span.end, offset)));
@@ -68,7 +68,7 @@ impl Slots {
         };
         let places: Vec<i32> = runs.iter().map(place).collect();
         let offsets = run_of.iter().map(|(value, &run)| (value, places[run])).collect();
-        Self { families, offsets, spares, frame_bytes: align(frame_bytes, Class::Vector.bytes()) }
+        Self { families, offsets, spares, frame_bytes: align(frame_bytes, SLOT_BYTES) }
     }
 }
 

@@ -1,8 +1,13 @@
 //! The machine's registers, and what they hold at some point.
 
 use crate::avx::program::{Class, Virtual};
+use crate::machine::Isa;
 
-/// The general registers by their numbers, and then the vector registers.
+const FIRST_VECTOR: u8 = 16;
+const FIRST_MASK: u8 = 48;
+const REGISTERS: usize = 56;
+
+/// The general registers by their numbers, then the vector registers, and then the mask registers.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Register(u8);
 
@@ -14,26 +19,38 @@ impl Register {
     pub const CALLEE_SAVED: [Self; 6] = [Self(3), Self(5), Self(12), Self(13), Self(14), Self(15)];
 
     pub fn number(self) -> u8 {
-        self.0 % 16
+        match self.class() {
+            Class::General => self.0,
+            Class::Vector => self.0 - FIRST_VECTOR,
+            Class::Mask => self.0 - FIRST_MASK,
+        }
     }
 
     pub fn class(self) -> Class {
-        if self.0 < 16 { Class::General } else { Class::Vector }
+        match self.0 {
+            ..FIRST_VECTOR => Class::General,
+            FIRST_VECTOR..FIRST_MASK => Class::Vector,
+            _ => Class::Mask,
+        }
     }
 }
 
 /// A set of registers, which iterates in the order of their numbers.
 #[derive(Clone, Copy, Default)]
-pub struct Registers(u32);
+pub struct Registers(u64);
 
 impl Registers {
     pub const ACCUMULATORS: Self = Self(1 << Register::RAX.0 | 1 << Register::RDX.0);
 
     /// Those that may hold values.
-    pub fn of(class: Class) -> Self {
-        match class {
-            Class::General => Self(0xffff & !(1 << Register::RSP.0)),
-            Class::Vector => Self(0xffff << 16),
+    pub fn of(class: Class, isa: Isa) -> Self {
+        match (class, isa) {
+            (Class::General, _) => Self(0xffff & !(1 << Register::RSP.0)),
+            (Class::Vector, Isa::Avx512) => Self(0xffff_ffff << FIRST_VECTOR),
+            (Class::Vector, _) => Self(0xffff << FIRST_VECTOR),
+            // In an instruction, the number of `k0` means no mask.
+            (Class::Mask, Isa::Avx512) => Self(0xfe << FIRST_MASK),
+            (Class::Mask, _) => Self(0),
         }
     }
 
@@ -61,21 +78,26 @@ impl Iterator for Registers {
 }
 
 /// A live value is in one register at most. If it is in none, it is at home: in its slot, or in the pool of constants.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct State {
-    values: [Virtual; 32],
+    isa: Isa,
+    values: [Virtual; REGISTERS],
     taken: Registers,
     /// The registers whose values are at home too.
     saved: Registers,
 }
 
 impl State {
+    pub fn new(isa: Isa) -> Self {
+        Self { isa, values: [Virtual::default(); REGISTERS], taken: Registers(0), saved: Registers(0) }
+    }
+
     pub fn taken(&self) -> Registers {
         self.taken
     }
 
     pub fn free(&self, class: Class) -> Registers {
-        Registers::of(class).without(self.taken)
+        Registers::of(class, self.isa).without(self.taken)
     }
 
     pub fn value(&self, register: Register) -> Virtual {
@@ -83,8 +105,7 @@ impl State {
     }
 
     pub fn find(&self, value: Virtual) -> Option<Register> {
-        let holds = |found, (number, &held): (usize, &Virtual)| found | u32::from(held == value) << number;
-        Registers(self.values.iter().enumerate().fold(0, holds) & self.taken.0).next()
+        self.taken().find(|&register| self.value(register) == value)
     }
 
     pub fn is_saved(&self, register: Register) -> bool {

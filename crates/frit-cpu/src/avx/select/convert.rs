@@ -76,6 +76,9 @@ impl Selector<'_> {
             (I32, I64) => self.apply(if signed { VPMOVSXDQ } else { VPMOVZXDQ }.widening(to), [a]),
             (F32, F64) => self.apply(VCVT_FLOAT.widening(to), [a]),
             (F64, F32) => self.apply(VCVT_FLOAT.of(from), [a]),
+            (I64, I32) => self.apply(VPMOVQD.at(from), [a]),
+            (_, F32 | F64) if self.is_avx512() => self.apply(vcvt(signed, from, to), [a]),
+            _ if self.is_avx512() => self.floats_to_integers(signed, from, to, a),
 
             (I32, F32) if signed => self.apply(VCVTDQ2PS, [a]),
             (I32, F32) => {
@@ -104,6 +107,19 @@ impl Selector<'_> {
             }
             _ => self.lane_by_lane(from, to, [a], |this, [a]| this.convert_scalar(cast, from.scalar(), to.scalar(), a)),
         }
+    }
+
+    /// A float that is out of the unsigned range gives the greatest integer, so only its lower end needs care.
+    fn floats_to_integers(&mut self, signed: bool, from: Format, to: Format, a: Virtual) -> Virtual {
+        let number = if signed { self.without_nans(from, a) } else { self.with_constant(VMAX.of(from), from, a, 0) };
+        let truncated = self.apply(vcvt(signed, from, to), [number]);
+        if !signed {
+            return truncated;
+        }
+        let limit = self.power_of_two(from, to.lane_bits() - 1);
+        let is_beyond = self.compare_floats(Relation::GreaterOrEqual, from, a, limit);
+        let greatest = self.repeated(to, u64::MAX >> (65 - to.lane_bits()));
+        self.blend(to, is_beyond, greatest, truncated)
     }
 
     fn power_of_two(&mut self, format: Format, exponent: u32) -> Virtual {

@@ -33,6 +33,9 @@ impl Selector<'_> {
             return self.repeated(format, bits);
         }
         if self.program.class(scalar) == Class::General {
+            if self.is_avx512() {
+                return self.apply(VPBROADCAST_GENERAL.of(format).reads(0), [scalar]);
+            }
             scalar = self.apply(VMOVD_FROM_GENERAL.on(format.scalar()), [scalar]);
         }
         self.apply(vbroadcast(format), [scalar])
@@ -44,6 +47,9 @@ impl Selector<'_> {
         format: Format,
         mut lane: impl FnMut(&mut Self, usize) -> Option<Operand<Virtual>>,
     ) -> Virtual {
+        if self.is_avx512() {
+            return self.assemble_by_quarters(format, lane);
+        }
         // A broadcast from memory is only a load, and any vector unit can blend. Inserting would need the shuffle unit.
         let mut vector = None;
         for index in 0..format.lanes() {
@@ -56,6 +62,43 @@ impl Selector<'_> {
             vector = Some(vector.map_or(everywhere, |before| self.blend_words(format, words, everywhere, before)));
         }
         vector.unwrap_or_else(|| self.repeated(format, 0))
+    }
+
+    /// Each blend would take a mask register, and wait for all those before it.
+    fn assemble_by_quarters(
+        &mut self,
+        format: Format,
+        mut lane: impl FnMut(&mut Self, usize) -> Option<Operand<Virtual>>,
+    ) -> Virtual {
+        let (short, zero) = (format.resized(XMM), self.repeated(format, 0));
+        let mut vector = zero;
+        for quarter in 0..format.bytes / XMM {
+            let mut lanes = zero;
+            for index in 0..short.lanes() {
+                if let Some(scalar) = lane(self, quarter * short.lanes() + index) {
+                    lanes = self.insert(short, lanes, scalar, index);
+                }
+            }
+            if quarter == 0 {
+                vector = lanes;
+            } else if lanes != zero {
+                vector = self.apply(vinsert(format, XMM).byte(quarter as u8), [vector, lanes]);
+            }
+        }
+        vector
+    }
+
+    /// Sets a lane of a short vector, and keeps those before it.
+    fn insert(&mut self, format: Format, vector: Virtual, scalar: Operand<Virtual>, lane: usize) -> Virtual {
+        let code = match (scalar, lane) {
+            (Register(float), 0) if format.lane.is_float() => return float,
+            (Register(_), 0) => VMOVD_FROM_GENERAL.on(format.scalar()),
+            (_, 0) => vmov_load(format.scalar().bytes),
+            (Register(_), _) if format.lane == Ty::F64 => VUNPCKLPD,
+            (Register(_), _) if format.lane == Ty::F32 => VINSERTPS.byte((lane as u8) << 4),
+            _ => VPINSRD.on(format.scalar()).byte(lane as u8),
+        };
+        self.produce(code, [if lane == 0 { Absent } else { Register(vector) }, scalar, Absent])
     }
 
     /// Applies an operation that has no vector instruction.
@@ -105,6 +148,9 @@ impl Selector<'_> {
     /// The low halves of the 64-bit lanes of two parts.
     pub fn low_words(&mut self, parts: Parts) -> Virtual {
         let format = Format::new(Ty::I32, self.function.machine.lanes);
+        if self.is_avx512() {
+            return self.permute_two(format, parts, array::from_fn(|word| 2 * word));
+        }
         let interleaved = self.apply(VSHUFPS.byte(picks([0, 2, 0, 2])), parts);
         self.apply(VPERMPD.at(format).byte(picks([0, 2, 1, 3])), [interleaved])
     }
@@ -130,6 +176,9 @@ impl Selector<'_> {
             let [low, high] = [1, 33].map(|count| this.shift_by(Binary::Shl, long, sources, count));
             let even = this.binary(Binary::Or, long, low, high);
             let words = this.with_constant(VPOR.at(long), long, even, 1 << 32);
+            if this.is_avx512() {
+                return this.apply(VPERMT2PS.at(format), [parts[0], parts[1], words]);
+            }
             let [first, second] = parts.map(|part| this.apply(VPERMPS.at(format), [words, part]));
             let is_second = this.shift_by(Binary::Shl, short, words, 31 - short.lanes().ilog2());
             this.apply(VBLENDVPS, [first, second, is_second])
@@ -144,6 +193,10 @@ impl Selector<'_> {
         match from_b.count_ones() as usize {
             0 => self.permute_words(format, a, within),
             all if all == count => self.permute_words(format, b, within),
+            _ if self.is_avx512() => {
+                let indices = self.tabulated(format.view(Ty::I32), |word| sources[word] as u64);
+                self.apply(VPERMT2PS.at(format), [a, b, indices])
+            }
             _ => {
                 let [a, b] = [a, b].map(|part| self.permute_words(format, part, within));
                 self.blend_words(format, from_b, b, a)

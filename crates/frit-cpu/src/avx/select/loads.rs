@@ -1,4 +1,5 @@
 //! Loads of vectors. Cells that lie at known distances, though not in a row, are read with as few loads as may be.
+//! Others are read one by one: on Zen 5 that takes 5.7 ns for 16 lanes, and the gather instruction 5.5.
 //!
 //! A register is made of *words* of 32 bits. Each *fetch* supplies several of them, and the fetches are blended. None
 //! reaches outside the range from the lowest cell to the highest, all of which belongs to one memory.
@@ -9,6 +10,7 @@ use std::ops::Range;
 use frit_kernel::{Binary, Cell, Ty};
 use smallvec::SmallVec;
 
+use super::runs::Run;
 use super::{Parts, Selector};
 use crate::avx::format::{Format, XMM};
 use crate::avx::opcodes::*;
@@ -72,10 +74,14 @@ impl Selector<'_> {
         let format = self.format(ty);
         self.each_part(ty, |this, part| {
             let lanes = part * format.lanes()..(part + 1) * format.lanes();
-            if let Some(offset) = access.whole_run(lanes.clone()) {
-                let code = if cell.bytes() < 4 { vpmovzx(cell, format) } else { vmov_load(format.bytes) };
-                let address = this.address(access.pointer, offset);
-                return this.produce(code, [Absent, Memory(address), Absent]);
+            match this.runs(access, part).as_deref() {
+                Some(&[run]) => return this.load_run(access, run),
+                // One fetch repeats a run that both halves want.
+                Some(&[a, b]) if a.offset != b.offset || a.mask.is_some() || cell.bytes() < 4 => {
+                    let halves = [a, b].map(|run| this.load_run(access, run));
+                    return this.concatenate(format, halves);
+                }
+                _ => {}
             }
             this.load_words(access, format, lanes.start).unwrap_or_else(|| {
                 this.assemble(format, |this, lane| {
@@ -84,6 +90,21 @@ impl Selector<'_> {
                 })
             })
         })
+    }
+
+    fn load_run(&mut self, access: &Access, Run { offset, format, mask }: Run) -> Virtual {
+        let code = match (access.cell.bytes() < 4, mask) {
+            (true, None) => vpmovzx(access.cell, format),
+            (true, Some(_)) => vpmovzx(access.cell, format).masked(),
+            (false, None) => vmov_load(format.bytes),
+            (false, Some(mask)) if !self.is_avx512() => {
+                let address = self.address(access.pointer, offset);
+                return self.produce(VMASKMOVPS_LOAD, [Register(mask), Memory(address), Absent]);
+            }
+            (false, Some(_)) => vmov_masked(format),
+        };
+        let address = self.address(access.pointer, offset);
+        self.produce(code, [Absent, Memory(address), mask.map_or(Absent, Register)])
     }
 
     /// Reads the part that starts at lane `first`, if that takes fewer loads than it has lanes.
@@ -121,6 +142,8 @@ impl Selector<'_> {
         let lanes = wanted.iter().flatten().count() / format.scalar().words();
         // A narrow cell that is read alone has to pass through a general register.
         let most = if cell.bytes() < 4 { lanes } else { lanes - 1 };
+        // Each blend takes a mask register, which costs about as much as another load.
+        let most = if self.is_avx512() { lanes / 2 } else { most };
         let mut fetches = SmallVec::new();
         while let Some(fetch) = Fetch::best(&wanted, bounds, format.words() as i64) {
             if fetches.len() == most || fetch.supplies == LaneSet::EMPTY {
@@ -134,6 +157,8 @@ impl Selector<'_> {
 
     fn blend_fetches(&mut self, pointer: Value, fetches: &[Fetch], wanted: &Offsets, format: Format) -> Virtual {
         let mut vector = None;
+        // The words of `vector` that the lanes want. One instruction permutes two registers, so they may be anywhere.
+        let mut places: [usize; MAX_LANES] = array::from_fn(|lane| lane);
         for &fetch in fetches {
             let (address, bytes) = (self.address(pointer, fetch.start), (fetch.words * WORD) as usize);
             let code = match bytes {
@@ -143,10 +168,27 @@ impl Selector<'_> {
             };
             let mut fetched = self.produce(code, [Absent, Memory(address), Absent]);
             let source = |lane: usize| fetch.source(wanted, lane).filter(|_| fetch.is_permuted).unwrap_or(lane);
+            if self.is_avx512() {
+                let Some(before) = vector else {
+                    (vector, places) = (Some(fetched), array::from_fn(source));
+                    continue;
+                };
+                if fetch.is_permuted || (0..MAX_LANES).any(|lane| places[lane] != lane) {
+                    let pick =
+                        |lane| if fetch.supplies.contains(lane) { format.words() + source(lane) } else { places[lane] };
+                    vector = Some(self.permute_two(format, [before, fetched], array::from_fn(pick)));
+                    places = array::from_fn(|lane| lane);
+                    continue;
+                }
+            }
             fetched = self.permute_words(format, fetched, array::from_fn(source));
             let supplied = fetch.supplies.0.into();
             vector = Some(vector.map_or(fetched, |before| self.blend_words(format, supplied, fetched, before)));
         }
-        vector.expect("some word is wanted")
+        let vector = vector.expect("some word is wanted");
+        if self.is_avx512() {
+            return self.permute_words(format, vector, places);
+        }
+        vector
     }
 }

@@ -1,6 +1,7 @@
 //! Comparisons of lanes, and the choices that they make.
 //!
 //! With AVX2 a *mask* is a vector whose lanes are all ones or all zeros. Those of a predicate have 32 bits.
+//! With AVX-512 it is a mask register, and a predicate has no bits set beyond the warp's lanes.
 
 use frit_kernel::{Binary, Ty};
 use frit_types::Direction;
@@ -8,6 +9,8 @@ use frit_types::Direction;
 use super::{Parts, Selector};
 use crate::avx::format::{Format, I32, I64};
 use crate::avx::opcodes::*;
+use crate::avx::program::Class;
+use crate::avx::program::Operand::{Absent, Register};
 use crate::avx::program::Virtual;
 use crate::vector::{Comparison, MASK, Op, Type, Value};
 
@@ -40,34 +43,65 @@ impl From<Direction> for Relation {
 impl Selector<'_> {
     /// A mask of the lanes whose bits are set.
     pub fn constant_mask(&mut self, format: Format, bits: u64) -> Virtual {
+        if self.is_avx512() {
+            return self.small_constant(Class::Mask, bits & !(u64::MAX << format.lanes()));
+        }
         self.tabulated(format, |lane| (bits >> lane & 1).wrapping_neg())
     }
 
     /// The bits of a constant mask, one for each lane.
     fn mask_bits(&self, format: Format, mask: Virtual) -> Option<u64> {
         let words = self.words(mask)?;
+        if self.is_avx512() {
+            return Some(words[0]);
+        }
         let last_bit = |lane: usize| (lane + 1) * format.lane_bits() as usize - 1;
         Some((0..format.lanes()).map(|lane| (words[last_bit(lane) / 64] >> (last_bit(lane) % 64) & 1) << lane).sum())
     }
 
+    /// The form of an instruction on mask registers that takes the warp's lanes, and clears the other bits.
+    fn for_warp(&self, code: Code) -> Code {
+        if self.function.machine.lanes <= 8 { code.prefix(Prefix::P66) } else { code }
+    }
+
     pub fn not_mask(&mut self, format: Format, a: Virtual) -> Virtual {
+        if self.is_avx512() {
+            return self.apply(self.for_warp(KNOT), [a]);
+        }
         self.with_constant(VPXOR.at(format), format, a, u64::MAX)
     }
 
     pub fn combine_masks(&mut self, op: Binary, a: Virtual, b: Virtual) -> Virtual {
+        if self.is_avx512() {
+            let code = match op {
+                Binary::And => KAND,
+                Binary::Or => KOR,
+                _ => KXOR,
+            };
+            return self.apply(code, [a, b]);
+        }
         self.binary(op, self.format(MASK), a, b)
     }
 
     pub fn splat_mask(&mut self, predicate: Virtual) -> Virtual {
         let ones = self.apply(NEG.on(I32), [predicate]);
+        if self.is_avx512() {
+            return self.bits_to_mask(ones);
+        }
         self.broadcast(self.format(MASK), ones)
     }
 
     pub fn mask_to_bits(&mut self, mask: Virtual) -> Virtual {
+        if self.is_avx512() {
+            return self.apply(KMOV_TO_GENERAL, [mask]);
+        }
         self.apply(VMOVMSKPS, [mask])
     }
 
     pub fn bits_to_mask(&mut self, bits: Virtual) -> Virtual {
+        if self.is_avx512() {
+            return self.apply(self.for_warp(KMOV_FROM_GENERAL), [bits]);
+        }
         let format = self.format(MASK);
         let (everywhere, own) = (self.broadcast(format, bits), self.tabulated(format, |lane| 1 << lane));
         let kept = self.apply(VPAND.at(format), [everywhere, own]);
@@ -89,6 +123,9 @@ impl Selector<'_> {
     }
 
     fn join_masks(&mut self, masks: Parts) -> Virtual {
+        if self.is_avx512() {
+            return self.apply(KUNPCKBW, [masks[1], masks[0]]);
+        }
         self.low_words(masks)
     }
 
@@ -104,6 +141,9 @@ impl Selector<'_> {
         if let Some(bits) = self.mask_bits(self.format(MASK), mask) {
             return [bits, bits >> format.lanes()].map(|bits| self.constant_mask(format, bits));
         }
+        if self.is_avx512() {
+            return [mask, self.apply(KSHIFTR.byte(format.lanes() as u8), [mask])];
+        }
         self.halves(self.format(MASK), mask).map(|half| self.apply(VPMOVSXDQ.widening(format), [half]))
     }
 
@@ -111,6 +151,9 @@ impl Selector<'_> {
         let commutes =
             matches!(relation, Relation::Equal | Relation::NotEqual | Relation::Ordered | Relation::Unordered);
         let code = VCMP.of(format).byte(relation as u8).commutes(commutes);
+        if self.is_avx512() {
+            return self.apply(code.to_mask(), [a, b]);
+        }
         self.apply(code, [a, b])
     }
 
@@ -122,6 +165,9 @@ impl Selector<'_> {
         a: Virtual,
         b: Virtual,
     ) -> Virtual {
+        if self.is_avx512() {
+            return self.apply(vpcmp(direction, signed, format), [a, b]);
+        }
         let opposite = match direction {
             Direction::Eq => return self.apply(VPCMPEQ.of(format), [a, b]),
             Direction::Gt => {
@@ -173,6 +219,9 @@ impl Selector<'_> {
         {
             return self.compare_floats(direction.into(), compared, self.whole(x), self.whole(y));
         }
+        if self.is_avx512() {
+            return self.bits_to_mask(self.whole(condition));
+        }
         let ones = self.apply(NEG.on(I64), [self.whole(condition)]);
         self.apply(VMOVD_FROM_GENERAL.on(I64), [ones])
     }
@@ -198,6 +247,12 @@ impl Selector<'_> {
     /// `a` in the lanes of a mask, and `b` in the others.
     pub fn blend(&mut self, format: Format, mask: Virtual, a: Virtual, b: Virtual) -> Virtual {
         let is_zero = [a, b].map(|value| self.repeated_bits(format, value) == Some(0));
+        if self.is_avx512() {
+            return match is_zero {
+                [_, true] => self.produce(vmov_masked(format), [Absent, Register(a), Register(mask)]),
+                _ => self.apply(VBLENDM.of(format), [b, a, mask]),
+            };
+        }
         match (self.mask_bits(format.view(Ty::I32), mask), is_zero) {
             (Some(words), _) => self.blend_words(format, words, a, b),
             (_, [_, true]) => self.apply(VPAND.at(format), [mask, a]),
@@ -208,6 +263,10 @@ impl Selector<'_> {
 
     /// `a` in the 32-bit words whose bits are set, and `b` in the others.
     pub fn blend_words(&mut self, format: Format, words: u64, a: Virtual, b: Virtual) -> Virtual {
+        if self.is_avx512() {
+            let mask = self.constant_mask(format.view(Ty::I32), words);
+            return self.blend(format.view(Ty::I32), mask, a, b);
+        }
         self.apply(VPBLENDD.at(format).byte(words as u8), [b, a])
     }
 }

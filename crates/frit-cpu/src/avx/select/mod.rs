@@ -10,13 +10,14 @@ mod lanes;
 mod loads;
 mod masks;
 mod memory;
+mod runs;
 mod scalar;
 mod stores;
 mod vector;
 
 use std::{array, mem};
 
-use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
+use cranelift_entity::{EntityRef, EntitySet, PrimaryMap, SecondaryMap};
 use frit_kernel::{Binary, Ty};
 use rustc_hash::FxHashMap;
 
@@ -24,6 +25,7 @@ use super::format::Format;
 use super::opcodes::{Code, Effect, Shape, TZCNT};
 use super::program::{Address, Block, Class, Edge, Inst, Kind, Operand, Program, SLOT_BYTES, Virtual, Words};
 use crate::lanes::MAX_LANES;
+use crate::machine::Isa;
 use crate::vector::{self as ir, Function, Op, Type, Value};
 
 /// The registers of a value. If it has one, both are that.
@@ -32,11 +34,17 @@ type Parts = [Virtual; 2];
 pub fn instructions(function: &Function) -> Program {
     let (staging, frame) = (SLOT_BYTES, SLOT_BYTES + (MAX_LANES * size_of::<u64>()) as i32);
     let frame_bytes = frame + function.frame_bytes.next_multiple_of(SLOT_BYTES as u32) as i32;
-    let blocks = function.blocks.keys().map(|_| Block::default()).collect();
+    let (isa, blocks) = (function.machine.isa, function.blocks.keys().map(|_| Block::default()).collect());
     let mut selector = Selector {
         function,
         live: function.live_values(),
-        program: Program { blocks, frame_bytes, ..Program::default() },
+        program: Program {
+            isa,
+            vector_bytes: isa.vector_bytes() as i32,
+            blocks,
+            values: PrimaryMap::new(),
+            frame_bytes,
+        },
         staging,
         frame,
         virtuals: SecondaryMap::with_capacity(function.nodes.len()),
@@ -130,6 +138,7 @@ impl Selector<'_> {
             Op::Binary(op, a, b) if ty == ir::MASK => self.combine_masks(op, self.whole(a), self.whole(b)),
             Op::Binary(Binary::Add, a, b) if format.is_general() => self.add(format, a, b),
             Op::Binary(op, a, b) if format.is_general() => self.scalar(op, format, self.whole(a), self.whole(b)),
+            Op::Binary(Binary::Or, a, b) if let Some(rotated) = self.rotation(a, b) => return rotated,
             Op::Binary(op, a, b) => return self.map([a, b], |this, [a, b]| this.binary(op, format, a, b)),
             Op::Compare(comparison) if ty.is_vector => self.compare_vectors(comparison),
             Op::Compare(comparison) => self.truth(comparison),
@@ -155,6 +164,10 @@ impl Selector<'_> {
         [single; 2]
     }
 
+    fn is_avx512(&self) -> bool {
+        self.function.machine.isa == Isa::Avx512
+    }
+
     /// The format of each part.
     fn format(&self, ty: Type) -> Format {
         let machine = self.function.machine;
@@ -172,6 +185,9 @@ impl Selector<'_> {
     }
 
     fn class(&self, ty: Type) -> Class {
+        if ty == ir::MASK && self.is_avx512() {
+            return Class::Mask;
+        }
         if self.format(ty).is_general() { Class::General } else { Class::Vector }
     }
 

@@ -97,6 +97,14 @@ impl Selector<'_> {
     /// Does a comparison in the flags, if one condition can tell its outcome.
     fn comparison(&mut self, Comparison { direction, signed, operands }: Comparison) -> Option<Condition> {
         let (format, [a, b]) = (self.format_of(operands[0]), operands.map(|operand| self.whole(operand)));
+        if let (Op::Bits(mask), Some(0)) = (self.function.op(operands[0]), self.function.as_constant(operands[1]))
+            && direction == Direction::Ne
+            && self.is_avx512()
+        {
+            let mask = Register(self.whole(mask));
+            self.consume(KORTEST, [mask, mask, Absent]);
+            return Some(Condition::NotEqual);
+        }
         let (condition, a, b) = match direction {
             _ if format.is_general() => return Some(self.compare(direction, signed, format, a, b)),
             Direction::Gt => (Condition::Above, a, b),

@@ -35,6 +35,8 @@ impl Selector<'_> {
                 let zero = self.repeated(format, 0);
                 self.apply(VPSUB.of(format), [zero, a])
             }
+            Unary::Popcount if self.is_avx512() => self.apply(VPOPCNT.of(format), [a]),
+            Unary::Clz if self.is_avx512() => self.apply(VPLZCNT.of(format), [a]),
             _ => self.lane_by_lane(format, format, [a], |this, [a]| this.scalar_unary(op, format.lane, a)),
         }
     }
@@ -43,7 +45,7 @@ impl Selector<'_> {
         use Binary::*;
         let is_float = format.lane.is_float();
         // AVX2 lacks some instructions for 64-bit lanes.
-        let is_lacking = format.is_long();
+        let is_lacking = format.is_long() && !self.is_avx512();
         let code = match op {
             Add if is_float => VADD.of(format),
             Sub if is_float => VSUB.of(format),
@@ -107,6 +109,9 @@ impl Selector<'_> {
     }
 
     fn extreme_of_numbers(&mut self, is_min: bool, format: Format, a: Virtual, b: Virtual) -> Virtual {
+        if self.is_avx512() {
+            return self.apply(vrange(format, is_min), [a, b]);
+        }
         // The two orders differ only for zeros of opposite signs.
         let (extreme, merge) = if is_min { (VMIN, VPOR) } else { (VMAX, VPAND) };
         let both = [[a, b], [b, a]].map(|operands| self.apply(extreme.of(format), operands));
@@ -130,6 +135,20 @@ impl Selector<'_> {
             _ => VPSRA,
         };
         self.apply(code.of(format).byte(count as u8), [a])
+    }
+
+    /// The union of two values, if they are the two shifts of a rotation.
+    pub fn rotation(&mut self, a: Value, b: Value) -> Option<Parts> {
+        let (function, format) = (self.function, self.format_of(a));
+        let ((Op::Binary(Binary::Shl, x, left), Op::Binary(Binary::UShr, y, right))
+        | (Op::Binary(Binary::UShr, y, right), Op::Binary(Binary::Shl, x, left))) = (function.op(a), function.op(b))
+        else {
+            return None;
+        };
+        let (left, right) = (function.as_constant(left)?, function.as_constant(right)?);
+        let is_rotation = x == y && left.checked_add(right) == Some(format.lane_bits().into());
+        let code = VPROL.of(format).byte(left as u8);
+        (is_rotation && self.is_avx512()).then(|| self.map([x], |this, [x]| this.apply(code, [x])))
     }
 
     fn long_product(&mut self, format: Format, a: Virtual, b: Virtual) -> Virtual {
