@@ -91,3 +91,24 @@ def test_sums_in_a_fixed_order_are_sorted_under_vmap_and_with_several_indices():
 def test_extremes_of_many_updates_to_a_small_table(way):
     table, indices = normal(50), np.random.default_rng(0).integers(0, 45, 70001, np.int32)
     agree(lambda t, i, u: getattr(t.at[i], way)(u), table, indices, normal(70001))
+
+
+@pytest.mark.parametrize(("dtype", "side"), [("float32", 3), ("bfloat16", 5)])
+def test_a_depthwise_convolution_whose_threads_take_several_windows(dtype, side):
+    def function(x, w):
+        return jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 12)
+
+    agree(function, whole_numbers(dtype, 9, 14, 12, 12), whole_numbers(dtype, side, side, 1, 12), **NESTS)
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "dilation"),
+    [((1, 257), (1, 1), (1, 1)), ((1, 301), (2, 3), (1, 2)), ((9, 11), (1, 1), (1, 1)), ((1, 2600), (1, 1), (1, 1))],
+)
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_large_windows_in_factors(window, strides, dilation, padding):
+    def function(x):
+        ways = ((-np.inf, jax.lax.max), (0.0, jax.lax.add))
+        return [jax.lax.reduce_window(x, *way, window, strides, padding, None, dilation) for way in ways]
+
+    agree(function, np.round(20 * normal(13, 3001)))

@@ -114,3 +114,13 @@ def test_a_nan_hides_no_number_from_approx_max_k(length):
 def test_the_default_order_of_floats_goes_by_radix():
     plan = frit.explain(jnp.sort, jax.ShapeDtypeStruct((1 << 22,), jnp.float32))
     assert any("popc" in kernel.code for kernel in plan.kernels)
+
+
+@pytest.mark.devices("sim", "gpu")
+@pytest.mark.parametrize("group", [None, 1, 32, 1024])
+def test_a_radix_sort_is_stable_whatever_its_threads(group):
+    keys = np.random.default_rng(0).integers(-128, 128, (2, 70001), np.int8)
+    keys[1] //= 50
+    function = jax.jit(jnp.argsort, compiler_options={"frit__group": group} if group else {})
+    assert group == 1 or any("popc" in kernel.code for kernel in frit.explain(function, keys).kernels)
+    np.testing.assert_array_equal(function(keys), np.argsort(keys, stable=True))

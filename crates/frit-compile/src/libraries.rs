@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use frit_kernel::{Offer, Target};
 use frit_runtime::Device;
-use frit_types::{Call, Error, Library, Problem, Routine, SizedRoutine};
+use frit_types::{Call, DType, Error, Library, Problem, Routine, SizedRoutine};
 use serde::{Deserialize, Serialize};
 
 use crate::LibraryChoice;
@@ -78,13 +78,17 @@ impl<'a> Choices<'a> {
 
 fn pays(offer: &Offer, problem: &Problem, in_loop: bool, target: &Target) -> bool {
     let sizes = match (offer, problem) {
+        (Offer::Routines { library: Library::CuSolver | Library::CuBlas, .. }, Problem::Routine(sized))
+            if sized.order() <= own_order(sized) =>
+        {
+            return false;
+        }
         (Offer::Routines { least_order, order_per_member, .. }, Problem::Routine(sized)) => {
-            let x: u32 = std::env::var("FRIT_X").map_or(0, |x| x.parse().unwrap());
-            if x & 32 != 0 { return true; }
             // Frit's kernels take no longer for more members until these fill the device, which iterative ones do
             // sooner.
             let filling = target.processors as usize / if sized.routine.is_iterative() { 4 } else { 1 };
-            let least = least_order[usize::from(in_loop)].max(order_per_member * sized.members().min(filling));
+            let calls = if sized.is_batched() { 1 } else { sized.members().min(filling) };
+            let least = least_order[usize::from(in_loop)].max(order_per_member * calls);
             return sized.order() >= least;
         }
         (_, Problem::Routine(_)) => return false,
@@ -98,6 +102,21 @@ fn pays(offer: &Offer, problem: &Problem, in_loop: bool, target: &Target) -> boo
     };
     let Offer::Matmuls { least_side, least_multiplications, .. } = *offer else { return false };
     sizes.shortest_side() >= least_side && sizes.multiplications() >= least_multiplications[usize::from(in_loop)]
+}
+
+/// The order up to which Frit's kernels are faster than NVIDIA's best function. It was measured on an H200, in `f32` and
+/// `f64`, at orders from 48 to 512 and batches from 1 to 1,024.
+fn own_order(sized: &SizedRoutine) -> usize {
+    let is_oblong = sized.sizes[0] > 4 * sized.order();
+    match sized.routine {
+        Routine::Svd { full, .. } if !(full && is_oblong) => 512,
+        _ if sized.members() == 1 => 0,
+        Routine::Lu | Routine::TriangularSolve(_) => 512,
+        Routine::Qr | Routine::HouseholderProduct if !is_oblong => 256,
+        Routine::Cholesky { .. } if sized.dtype == DType::F32 => 64,
+        Routine::Cholesky { .. } | Routine::Eigh => 48,
+        _ => 0,
+    }
 }
 
 fn say_once(topic: &'static str, notice: impl FnOnce() -> String) {

@@ -13,6 +13,7 @@ use crate::image::Recent;
 use crate::ptxas::{self, Failure, Ptxas};
 use crate::release::Release;
 use crate::settings::{AssemblerChoice, AssemblerSettings};
+use crate::standby::Standby;
 
 /// Names the `ptxas` that the settings lead to, or says why there is none.
 pub fn find_ptxas(settings: &AssemblerSettings) -> Result<String> {
@@ -28,6 +29,7 @@ pub(crate) struct Assembler {
     identity: OnceLock<Key>,
     replaced: AtomicBool,
     pub recent: Recent,
+    pub standby: Standby,
 }
 
 impl Assembler {
@@ -41,7 +43,13 @@ impl Assembler {
             identity: OnceLock::new(),
             replaced,
             recent: Default::default(),
+            standby: Default::default(),
         }
+    }
+
+    /// One that has none serves a single program.
+    pub fn has_driver(&self) -> bool {
+        self.driver.is_some()
     }
 
     pub fn is_replaced(&self) -> bool {

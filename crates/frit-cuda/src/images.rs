@@ -77,7 +77,12 @@ pub(crate) fn provide(
 
     let entries = missing.iter().map(|&position| printed.entry(position)).collect::<Result<Vec<Entry>>>()?;
     let assembled = assembler.try_ptxas(|ptxas| {
-        for image in ptxas.assemble(printed.dialect, &entries, &printed.target.architecture.to_string())? {
+        let gpu = &printed.target.architecture.to_string();
+        let eager = match &entries[..] {
+            [only] if printed.is_eager && assembler.has_driver() => ptxas.assemble_eager(printed.dialect, only, gpu, &assembler.standby),
+            _ => None,
+        };
+        for image in eager.map_or_else(|| ptxas.assemble(printed.dialect, &entries, gpu), |image| Ok(vec![image]))? {
             load(&image).map_err(|error| match error {
                 Error::Device(reason) => Failure::Unusable(format!("with {ptxas}, {reason}")),
                 error => Failure::Other(error),

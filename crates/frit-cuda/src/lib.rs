@@ -22,6 +22,7 @@ mod queue;
 mod release;
 mod settings;
 mod stacks;
+mod standby;
 mod tensor_map;
 mod tool;
 mod transfer;

@@ -185,8 +185,7 @@ fn footprints(kernel: &Kernel) -> Option<Vec<Footprint>> {
             found[param] = Footprint { bytes: found[param].bytes.max(memory.bytes()), writes: found[param].writes || writable };
         }
     }
-    let x: u32 = std::env::var("FRIT_X").map_or(0, |x| x.parse().unwrap());
-    (!kernel.is_cooperative() && !kernel.takes_table && x & 8 == 0).then_some(found)
+    (!kernel.is_cooperative() && !kernel.takes_table).then_some(found)
 }
 
 /// A rough time for the kernel's instructions, whether the whole card or a single thread's pace limits them.

@@ -16,6 +16,8 @@ pub(crate) struct Printed {
     pub kernels: Vec<Kernel>,
     pub target: Target,
     pub dialect: Dialect,
+    /// A program that is all one call in the source is an eager op, which is soon seen again at another shape.
+    pub is_eager: bool,
     lines: Vec<Vec<Option<Line>>>,
     /// Those of each kernel that is *general*: whose code may serve other shapes, and so has no line table.
     sizes: Vec<Option<Vec<Size>>>,
@@ -36,13 +38,12 @@ impl Printed {
             .map(|frames| frames.iter().map(|frame| frame.as_ref().map(&mut line)).collect())
             .collect();
         lines.resize(kernels.len(), Vec::new());
-        // A program that is all one call in the source is an eager op, which is soon seen again at another shape.
         let mut frames = loading.lines.iter().flatten().flatten();
-        let is_one_call = frames.next().is_some_and(|first| frames.all(|frame| frame == first));
-        let sizes: Vec<_> = kernels.iter().map(|kernel| is_one_call.then(|| sizes::find(kernel))?).collect();
+        let is_eager = frames.next().is_some_and(|first| frames.all(|frame| frame == first));
+        let sizes: Vec<_> = kernels.iter().map(|kernel| is_eager.then(|| sizes::find(kernel))?).collect();
         lines.iter_mut().zip(&sizes).filter(|(_, sizes)| sizes.is_some()).for_each(|(lines, _)| lines.clear());
         let (dialect, copies) = (Dialect::of(target)?, loading.copies.clone());
-        Ok(Self { kernels: kernels.into(), target: target.clone(), dialect, lines, sizes, copies })
+        Ok(Self { kernels: kernels.into(), target: target.clone(), dialect, is_eager, lines, sizes, copies })
     }
 
     pub fn entry(&self, position: usize) -> Result<Entry> {

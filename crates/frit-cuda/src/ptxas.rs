@@ -14,6 +14,7 @@ use crate::image::{Image, Member, Resources};
 use crate::ptx::{Dialect, Entry};
 use crate::release::Release;
 use crate::settings::AssemblerSettings;
+use crate::standby::{self, Standby};
 use crate::tool;
 
 /// A process is worth starting for this much PTX.
@@ -116,6 +117,13 @@ impl Ptxas {
         frit_workers::map(balance(&sizes, processes), processes, assemble).into_iter().collect()
     }
 
+    /// The one kernel of an eager op, if an assembler was standing by for it.
+    pub(crate) fn assemble_eager(&self, dialect: Dialect, entry: &Entry, gpu: &str, standby: &Standby) -> Option<Image> {
+        let text = Some(dialect.module([entry])).filter(|text| text.len() <= standby::MAX_BYTES && !entry.has_warpgroups)?;
+        let (log, bytes) = standby.assemble(&text, self.command(gpu, standby::FILES.map(Path::new)))?;
+        self.image(&[entry], &log, bytes, None).ok()
+    }
+
     pub(crate) fn assemble_edited(&self, copy: &CodeFile, entry: &Entry, gpu: &str) -> Result<Image, Failure> {
         self.run(&copy.text, &[entry], gpu, Some(&copy.path))
     }
@@ -125,16 +133,11 @@ impl Ptxas {
         let folder = tempfile::Builder::new().prefix("frit-").tempdir()?;
         let (source, image) = (folder.path().join("kernels.ptx"), folder.path().join("kernels.cubin"));
         fs::write(&source, text)?;
-        let mut command = Command::new(&self.path);
-        if env::var_os(TUNABLES.0).is_none() {
-            command.env(TUNABLES.0, TUNABLES.1);
-        }
         // Code that only one architecture can run says so, and the assembler must be told the same.
         let specific = format!("{gpu}a");
         let gpu = if text.contains(&format!(".target {specific}")) { &specific } else { gpu };
-        command.args(["--verbose", "--generate-line-info", "--gpu-name", gpu, "--output-file"]).args([&image, &source]);
         let patience = self.patience.unwrap_or(PATIENCE + Duration::from_secs((text.len() / BYTES_PER_SECOND) as u64));
-        let (status, log) = tool::run(&mut command, patience)
+        let (status, log) = tool::run(&mut self.command(gpu, [&source, &image]), patience)
             .map_err(|error| Failure::Unusable(format!("{self} cannot be run: {error}")))?;
         let log = log.replace(&*source.to_string_lossy(), &file.unwrap_or(Path::new("kernels.ptx")).to_string_lossy());
         let failed = |how: fmt::Arguments| Failure::Other(Error::Device(format!("{self} {how}:\n{}", log.trim())));
@@ -146,12 +149,25 @@ impl Ptxas {
                 log.lines().find_map(|line| self.diagnose(line.trim(), entries, gpu)).filter(|_| file.is_none());
             return Err(diagnosis.unwrap_or_else(|| failed(format_args!("failed ({status})"))));
         }
-        let report = parse_report(&log);
+        self.image(entries, &log, fs::read(image)?, file)
+    }
+
+    fn command(&self, gpu: &str, [source, image]: [&Path; 2]) -> Command {
+        let mut command = Command::new(&self.path);
+        if env::var_os(TUNABLES.0).is_none() {
+            command.env(TUNABLES.0, TUNABLES.1);
+        }
+        command.args(["--verbose", "--generate-line-info", "--gpu-name", gpu, "--output-file"]).args([image, source]);
+        command
+    }
+
+    fn image(&self, entries: &[&Entry], log: &str, bytes: Vec<u8>, file: Option<&Path>) -> Result<Image, Failure> {
+        let report = parse_report(log);
         let member = |&&Entry { position, ref name, .. }: &&Entry| match report.get(name.as_str()).copied() {
             None if file.is_none() => Err(Failure::Unusable(format!("{self} did not report on kernel {name}"))),
             resources => Ok(Member { position, symbol: name.clone(), resources }),
         };
-        Ok(Image { kernels: entries.iter().map(member).collect::<Result<_, _>>()?, bytes: fs::read(image)? })
+        Ok(Image { kernels: entries.iter().map(member).collect::<Result<_, _>>()?, bytes })
     }
 
     /// The failures that something can be done about.

@@ -110,6 +110,11 @@ pub enum OpKind {
     Sort {
         dim: usize,
     },
+    /// Of a vector of `i32` keys from 0 to below `values`: the place of each in a stable sort. It is meant for the
+    /// programs of a `Grid`.
+    CountingSort {
+        values: usize,
+    },
     /// With `complex`, each operand and result that the routine calls complex is a real array with one more
     /// dimension, which holds its real and its imaginary part. Without it, such arrays have complex element types.
     Routine {
@@ -208,6 +213,7 @@ impl OpKind {
             Self::Dot(_) => "dot",
             Self::RaggedDot { .. } => "ragged_dot",
             Self::Sort { .. } => "sort",
+            Self::CountingSort { .. } => "counting_sort",
             Self::Routine { routine, .. } => routine.name(),
             Self::Call(_) => "call",
             Self::While => "while",

@@ -164,6 +164,12 @@ pub(crate) fn result_types(kind: &OpKind, operands: &[&ArrayType], declared: &[A
             distinct_dims([dim], arrays[0])?;
             return Ok(owned(arrays));
         }
+        OpKind::CountingSort { values } => {
+            let [keys] = exactly(operands)?;
+            require!(keys.dtype == DType::I32 && keys.rank() == 1, "its keys must be a vector of i32");
+            require!(values.is_power_of_two(), "its values must be a power of two");
+            keys.clone()
+        }
         OpKind::Dot(dims) => {
             let [a, b] = exactly(operands)?;
             require!(a.dtype == b.dtype, "its operands must have one element type");

@@ -15,9 +15,6 @@ crate::named_enum! {
 impl Library {
     pub fn has(self, problem: &Problem) -> bool {
         match (self, problem) {
-            (Self::CuBlas | Self::CuSolver, Problem::Routine(sized)) if sized.routine == Routine::Lu => {
-                sized.is_batched() == (self == Self::CuBlas)
-            }
             (_, Problem::Routine(sized)) => self.has_routine(sized.routine),
             (Self::Faer, Problem::Matmul(matmul)) => !matmul.gelu && !matmul.arithmetic.has_bytes(),
             (Self::Faer, Problem::Convolution(convolution)) => !convolution.arithmetic.has_bytes(),

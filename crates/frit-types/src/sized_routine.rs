@@ -47,14 +47,17 @@ impl SizedRoutine {
             }
     }
 
-    /// Whether NVIDIA's batched function for it is faster than a call for each member.
+    /// Whether NVIDIA has a function for a whole batch that is faster than a call for each member. On an H200, it takes as
+    /// long as a call for each 128 of the order, or for each 64 in a large `eigh`.
     pub fn is_batched(&self) -> bool {
-        let x: u32 = std::env::var("FRIT_X").map_or(0, |x| x.parse().unwrap());
-        let (members, order) = (self.members(), self.order());
-        x & 16 == 0 && i32::try_from(members).is_ok() && members > 1 && order <= 2048
+        const ORDER_PER_CALL: usize = 128;
+        /// Up to this order, its `eigh` has another algorithm, which is faster for one member too.
+        const SMALL_EIGH: usize = 256;
+        let (members, calls) = (self.members(), self.order() / ORDER_PER_CALL);
+        i32::try_from(members).is_ok()
             && match self.routine {
-                Routine::Lu => self.sizes[0] == self.sizes[1],
-                Routine::Cholesky { .. } | Routine::TriangularSolve(_) | Routine::Eigh => true,
+                Routine::Cholesky { .. } | Routine::TriangularSolve(_) => members > calls.max(1),
+                Routine::Eigh => self.order() <= SMALL_EIGH || members >= 2 * calls,
                 _ => false,
             }
     }

@@ -18,6 +18,7 @@ mod boxes;
 mod code;
 mod columns;
 mod control;
+mod counting;
 mod distribution;
 mod evaluate;
 mod flow;
@@ -238,6 +239,7 @@ impl<'a, 'p> Lowering<'a, 'p> {
                 OpKind::Case => self.case(stage),
                 OpKind::Reduce { .. } | OpKind::ReduceWindow { .. } | OpKind::Dot(_) => self.reduce(stage),
                 OpKind::Scan { dim, reverse } => self.scan(stage, dim, reverse),
+                OpKind::CountingSort { values } => self.counting_sort(stage, values),
                 OpKind::DynamicUpdateSlice | OpKind::Scatter { .. } => self.update(stage, sink),
                 _ => self.map(stage),
             }

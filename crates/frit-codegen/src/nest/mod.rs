@@ -20,12 +20,13 @@ use rustc_hash::FxHashMap;
 use self::probe::Probe;
 pub use self::scatter::suits_scatter;
 use crate::access::{self, Update};
-use crate::graph::Graph;
+use crate::graph::{Graph, is_view};
 use crate::index::{Coords, Index, Indices};
 use crate::machine::roofline;
 use crate::plan::{Fusion, Member};
 use crate::plan::estimate::{Estimate, price};
 use crate::stage::Stage;
+use crate::tiling::Sizes;
 
 /// The most steps of a window, or of another reduction, that a thread goes through in straight code.
 const MAX_WINDOW: usize = 64;
@@ -224,7 +225,11 @@ fn is_map(graph: &Graph, fusion: &Fusion, stage: &Stage) -> bool {
     let most_steps = match op.kind {
         OpKind::ReduceWindow { .. } => MAX_WINDOW,
         OpKind::Reduce { .. } | OpKind::Bitcast => MAX_STEPS,
-        OpKind::Dot(_) | OpKind::Load(_) => 0,
+        // A depthwise convolution, which has no use for tensor cores.
+        OpKind::Dot(_) if graph.has_tiles && Sizes::of(graph, op).is_none_or(|sizes| !sizes.has_tiles()) => {
+            if op.operands.iter().any(|&operand| has_windows(graph, operand)) { MAX_WINDOW } else { 0 }
+        }
+        OpKind::Dot(_) | OpKind::Load(_) | OpKind::CountingSort { .. } => 0,
         _ => usize::from(op.regions.is_empty()),
     };
     // To its readers, the end of a split is the op that was split.
@@ -248,4 +253,10 @@ fn repeats_work(graph: &Graph, fusion: &Fusion, parts: &[split::Part]) -> bool {
     });
     let work: f64 = parts.iter().map(|(nest, found)| nest.points() as f64 * found.cost).sum();
     computed.iter().any(|(&value, &count)| count > graph.elements(value)) && work > MORE_WORK * staged.sum::<f64>()
+}
+
+fn has_windows(graph: &Graph, value: Value) -> bool {
+    graph.definition(value).filter(|op| is_view(&op.kind)).is_some_and(|op| {
+        matches!(op.kind, OpKind::Windows(_)) || op.operands.first().is_some_and(|&operand| has_windows(graph, operand))
+    })
 }

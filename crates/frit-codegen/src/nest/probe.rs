@@ -40,6 +40,7 @@ pub struct Found {
 }
 
 pub struct Access {
+    pub value: Value,
     pub bytes: usize,
     pub offset: i64,
     /// For each digit: its factor in the address, and about how far a step of it moves that.
@@ -63,6 +64,15 @@ impl Found {
     pub fn joins(&self, nest: &Nest, outer: usize) -> bool {
         self.loads.iter().chain(&self.stores).all(|access| access.joins(outer, nest.digits[outer + 1].size))
             && !self.seams.iter().any(|&(digit, _)| digit == outer || digit == outer + 1)
+    }
+
+    /// How many of its loads the next point along a digit has too.
+    pub fn shared_loads(&self, digit: usize) -> usize {
+        let is_next = |own: &Access, other: &Access| {
+            (other.value, &other.weights, other.offset) == (own.value, &own.weights, own.offset + own.weights[digit])
+        };
+        let plain = || self.loads.iter().filter(|load| load.tangled.is_empty());
+        plain().filter(|own| own.weights[digit] != 0 && plain().any(|other| is_next(own, other))).count()
     }
 
     /// Whether it reads its inputs in the order of its outputs, if it does not broadcast them.
@@ -219,7 +229,7 @@ impl Walk<'_, '_> {
             }
             OpKind::Iota { dim } => {
                 // Its index is no address, and it is as dear to find.
-                let index = self.describe(at[dim], 0);
+                let index = self.describe(op.results[0], at[dim], 0);
                 self.found.loads.push(index);
                 vec![]
             }
@@ -249,10 +259,10 @@ impl Walk<'_, '_> {
     fn access(&mut self, value: Value, at: &[Index]) -> Access {
         self.found.cost += ACCESS_COST;
         let cell = self.indices.flatten(at, self.probe.graph.shape(value));
-        self.describe(cell, self.probe.graph.dtype(value).bytes())
+        self.describe(value, cell, self.probe.graph.dtype(value).bytes())
     }
 
-    fn describe(&mut self, cell: Index, bytes: usize) -> Access {
+    fn describe(&mut self, value: Value, cell: Index, bytes: usize) -> Access {
         let (mut weights, mut tangled) = (smallvec::smallvec![0; self.digits.len()], SmallVec::new());
         for &(atom, weight) in self.indices.terms(cell.sum) {
             match self.indices.kind(atom) {
@@ -268,6 +278,7 @@ impl Walk<'_, '_> {
         }
         let stride = |digit: usize| self.indices.slope(cell, 1 << digit).map_or(usize::MAX, |slope| slope.abs() as usize);
         Access {
+            value,
             bytes,
             offset: cell.constant,
             weights,

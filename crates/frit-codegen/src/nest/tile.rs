@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 
 use super::probe::{Access, Found, Probe};
 use super::split::{INTERLEAVED, Part};
-use super::{Loop, Nest, Nests, Staging};
+use super::{Digit, Loop, Nest, Nests, Staging};
 
 /// Two orders that begin with the same run of so many bytes are as good as one.
 const LINE_BYTES: usize = 64;
@@ -30,6 +30,11 @@ const BYTES_IN_FLIGHT: usize = 32;
 const MAX_POINTS: usize = 16;
 /// The most instructions that stand side by side in a thread's code.
 const MAX_CODE: f64 = 400.0;
+/// A thread takes about so many overlapping windows, if neighbours share so many loads, within so much code. That counts
+/// each load for every window.
+const SLIDES: usize = 4;
+const MIN_SHARED_LOADS: usize = 4;
+const SLIDING_CODE: f64 = 2400.0;
 /// On a CPU, a loop of fewer instructions is unrolled.
 const SHORT_LOOP: f64 = 16.0;
 /// A nest with less than this share of its kernel's points is compiled for size.
@@ -244,11 +249,36 @@ impl<'a, 'p> Tiler<'a, 'p> {
         let bytes = self.found.loads.iter().chain(&self.found.stores).map(|access| access.bytes).max().unwrap_or(1);
         let filling = self.nest.points() / (self.target.processors * self.target.processor_threads / 2) as usize;
         let points = (BYTES_IN_FLIGHT / bytes).min(MAX_POINTS).min((MAX_CODE / self.nest.cost) as usize).min(filling);
+        let run = self.slide(run).unwrap_or(run);
         while self.nest.loops.len() > 1 {
             self.join_last();
         }
         self.nest.loops[0].tile = (threads * run * (points / run).max(1)).min(self.nest.points());
         self.nest.run = run;
+    }
+
+    /// Where windows overlap, gives a GPU's thread a few of them along an outer digit, which share most of their loads.
+    /// Those steps come just before the `run` in the order of the digits. Gives the points that a thread then takes.
+    fn slide(&mut self, mut run: usize) -> Option<usize> {
+        let (last, bytes) = (self.nest.digits.len().checked_sub(1)?, self.found.stores[0].bytes);
+        let digit = (0..last).max_by_key(|&digit| self.found.shared_loads(digit))?;
+        if self.found.shared_loads(digit) < MIN_SHARED_LOADS || self.interleaved > 1 {
+            return None;
+        }
+        let filling = self.nest.points() / (self.target.processors * self.target.processor_threads / 4) as usize;
+        let most = ((SLIDING_CODE / self.nest.cost) as usize).min(filling);
+        while run > 1 && (!self.nest.digits[last].size.is_multiple_of(run) || SLIDES * run > most && run * bytes > 4) {
+            run /= 2;
+        }
+        let steps = (2..=(most / run).min(2 * SLIDES - 1)).rfind(|&steps| self.nest.digits[digit].size.is_multiple_of(steps))?;
+        for (k, size) in [(digit, steps), (last, run)] {
+            let whole = self.nest.digits[k];
+            self.nest.digits[k] = Digit { size: whole.size / size, scale: whole.scale * size, ..whole };
+            self.nest.digits.push(Digit { size, ..whole });
+        }
+        let size = self.nest.points();
+        self.nest.loops = vec![Loop { digits: self.nest.digits.len(), size, tile: size }];
+        Some(steps * run)
     }
 
     /// The values that the outputs are made from element by element, and that transpose their inputs in one way. Also

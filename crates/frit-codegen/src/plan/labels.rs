@@ -72,6 +72,8 @@ pub fn splittable(graph: &Graph, stage: &Stage, result: usize) -> frit_types::Di
     let mut shape: frit_types::Dims = graph.shape(stage.op.results[result]).into();
     if let OpKind::Scan { dim, .. } = stage.op.kind {
         shape[dim] = 0;
+    } else if let OpKind::CountingSort { .. } = stage.op.kind {
+        shape[0] = 0;
     } else if let Some(update) = Update::of(graph, stage.op) {
         shape.iter_mut().zip(&update.whole).filter(|(_, whole)| whole.is_none()).for_each(|(size, _)| *size = 0);
     } else if let Some((maker, result)) = stage.bodies.last().and_then(|body| body.maker(result)) {

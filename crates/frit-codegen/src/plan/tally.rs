@@ -13,6 +13,8 @@ use crate::tiling::{self, Sizes};
 /// The instructions that a prefix scan adds: for each element, to pass the totals on, and for each round of a warp.
 const SCAN_ELEMENT: f64 = 6.0;
 const SCAN_ROUND: f64 = 10.0;
+/// The instructions of each thread of a counting sort, for each counter that its warp has to clear and to sum.
+const COUNTER: f64 = 0.5;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Item {
@@ -294,6 +296,9 @@ impl Tallier<'_> {
         }
         let kept = self.extent(labels, &stage.space, |dim| dim < stage.kept);
         let steps = self.extent(labels, &stage.space, |dim| dim >= stage.kept);
+        if let OpKind::CountingSort { values } = stage.op.kind {
+            self.add(Item::Work(Extent { axes: 0, local: 1 }), runs, values as f64 * COUNTER);
+        }
         if let OpKind::Scan { dim, .. } = stage.op.kind {
             self.add(Item::Work(kept), runs, SCAN_ELEMENT);
             let (rows, length) = (self.extent(labels, &stage.space, |other| other != dim), stage.space[dim]);

@@ -33,6 +33,9 @@ const MIN_WORK: usize = 1 << 16;
 /// The side of a typical tile of a matmul, and about how many such tiles a large device needs.
 const TILE: usize = 128;
 const TILES: usize = 256;
+/// A processor has room for several tiles of fewer elements than this, up to so many.
+const SMALL_TILE: usize = 32 * 32;
+const MAX_SIDE_BY_SIDE: usize = 4;
 /// Fewer pieces than these do not pay for the second pass: of a sum or a scan, and of a matmul.
 const MIN_PIECES: usize = 8;
 const MIN_MATMUL_PIECES: usize = 3;
@@ -247,7 +250,8 @@ fn sum_pieces(results: usize, length: usize, by_rows: bool) -> Option<usize> {
 fn matmul_cut(graph: &Graph, op: &Op, sizes: Sizes) -> Option<Cut> {
     let tiles = sizes.batch * sizes.rows.div_ceil(TILE) * sizes.columns.div_ceil(TILE);
     let least = (TERMS_PER_SIDE * sizes.rows.min(sizes.columns)).clamp(TILE, ENOUGH_TERMS);
-    let pieces = (TILES / tiles).min(sizes.terms / least);
+    let side_by_side = (SMALL_TILE / (sizes.rows * sizes.columns)).clamp(1, MAX_SIDE_BY_SIDE);
+    let pieces = (side_by_side * TILES / tiles).min(sizes.terms / least);
     cut_among(&access::reduced(graph, op), pieces).filter(|_| pieces >= MIN_MATMUL_PIECES)
 }
 

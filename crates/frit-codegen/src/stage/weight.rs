@@ -29,6 +29,7 @@ pub fn op_cost(graph: &Graph, op: &Op) -> u32 {
         OpKind::Scatter { .. } => FEW + combiner(),
         OpKind::Gather(_) | OpKind::ReducePrecision { .. } => FEW,
         OpKind::Concatenate { .. } => op.operands.len().ilog2(),
+        OpKind::CountingSort { .. } => 4 * FEW,
         OpKind::DynamicSlice | OpKind::Load(_) => 0,
         ref kind => u32::from(!is_view(kind)),
     }

@@ -1,6 +1,6 @@
 //! Addresses, loads, stores and atomics. Narrow cells travel packed into 32-bit words.
 
-use frit_kernel::{Address, Atomic, Exchange, Mem, Memory, Reg, Space, Tile, Ty, eval, walk};
+use frit_kernel::{Address, Atomic, Exchange, Mem, Memory, Reg, Space, Stmt, Tile, Ty, eval, walk};
 
 use super::{Class, Operand, Printer, Suffix, dynamic_shared_bytes, emit};
 
@@ -45,6 +45,11 @@ impl Printer<'_> {
             emit!(self, ".shared .align {alignment} .b8 {shared}[{}]", kernel.shared_bytes());
         }
         walk(&kernel.body, &mut |stmt| {
+            if let Stmt::Atomic(_, address, _) = stmt
+                && let memory @ Memory { space: Space::Global { .. }, .. } = kernel.mems[address.mem]
+            {
+                self.atomic_bytes = self.atomic_bytes.max(Some(memory.bytes()));
+            }
             for mem in stmt.memories() {
                 if self.bases[mem].is_none() {
                     self.bases[mem] = Some(self.base(mem, shared));
@@ -116,9 +121,12 @@ impl Printer<'_> {
         let cells: Vec<_> = to.iter().map(|&reg| self.define(reg)).collect();
         let words: Vec<_> =
             cells.chunks(packed).map(|cells| if packed == 1 { cells[0] } else { self.fresh(Class::B32) }).collect();
-        let cache = if matches!(memory.space, Space::Global { writable: false, .. }) { ".nc" } else { "" };
-        let x: u32 = std::env::var("FRIT_X").map_or(0, |x| x.parse().unwrap());
-        let cache = if x & 1 != 0 && cache == ".nc" && self.kernel.any(|s| matches!(s, frit_kernel::Stmt::Atomic(..))) { ".cs.nc" } else { cache };
+        let cache = match memory.space {
+            // Atomics work in the common cache, so a larger input is marked to leave it first.
+            Space::Global { writable: false, .. } if self.atomic_bytes.is_some_and(|bytes| bytes < memory.bytes()) => ".cs.nc",
+            Space::Global { writable: false, .. } => ".nc",
+            _ => "",
+        };
         emit!(self, "ld.{}{cache}.{ty} {}, {address}", space(memory), vector(&words));
         for (i, cell) in cells.iter().enumerate().filter(|_| packed > 1) {
             let selector = selector(|byte| if byte < width { i % packed * width + byte } else { 4 });

@@ -65,7 +65,7 @@ pub(crate) struct Entry {
     pub text: String,
     /// The directives for the files that its line table mentions.
     files: Vec<String>,
-    has_warpgroups: bool,
+    pub has_warpgroups: bool,
 }
 
 /// A source line, with the number that its file has throughout a program.
@@ -137,6 +137,7 @@ impl Dialect {
             line: None,
             sizes: sizes.unwrap_or_default(),
             sizes_taken: 0,
+            atomic_bytes: None,
             sm: self.sm,
             text: String::new(),
             counts: [0; 4],
@@ -246,6 +247,8 @@ struct Printer<'a> {
     line: Option<(usize, u32)>,
     sizes: &'a [Size],
     sizes_taken: usize,
+    /// The size of the largest global memory that has atomics.
+    atomic_bytes: Option<usize>,
     sm: u32,
     text: String,
     /// The registers handed out so far, by class.

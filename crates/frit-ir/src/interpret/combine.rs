@@ -135,3 +135,10 @@ fn unzip(arrays: &[Array<'_>], tuples: &[Tuple]) -> Vec<Literal> {
         |(i, array): (usize, &Array<'_>)| Literal::from_bits(array.ty.dtype, tuples.iter().map(|tuple| tuple[i]));
     arrays.iter().enumerate().map(part).collect()
 }
+
+/// How many keys come before each in a stable sort.
+pub(super) fn places(keys: &Array) -> Literal {
+    let key = |k: usize| (keys.integer(&[k]), k);
+    let place = |own: usize| (0..keys.ty.elements()).filter(|&other| key(other) < key(own)).count() as u64;
+    Literal::from_bits(keys.ty.dtype, (0..keys.ty.elements()).map(place))
+}

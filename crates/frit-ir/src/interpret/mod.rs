@@ -90,6 +90,7 @@ impl<'a> Machine<'a> {
             OpKind::ReduceWindow { window } => combine::reduce_window(window, args, result(), &mut apply),
             OpKind::Scan { dim, reverse } => combine::scan(*dim, *reverse, args, &mut apply),
             OpKind::Sort { dim } => combine::sort(*dim, args, &mut apply),
+            OpKind::CountingSort { .. } => Ok(vec![combine::places(&args[0])]),
             OpKind::While => {
                 let mut carries = operands.to_vec();
                 let tests = types[op.regions[0].results[0]].elements();

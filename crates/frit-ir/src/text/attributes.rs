@@ -54,6 +54,7 @@ pub(super) fn print(kind: &OpKind) -> Vec<String> {
             out.flag("sums_rows", *sums_rows).flag("highest", *precision == Precision::Highest)
         }
         OpKind::Routine { routine, complex } => out.routine(*routine).flag("complex", *complex),
+        OpKind::CountingSort { values } => out.one("values", values),
         OpKind::Call(call) => out.call(call),
         OpKind::Grid { programs, fresh, author } => {
             let named = Some(author).filter(|&&author| author != Author::Pallas);
@@ -167,6 +168,7 @@ pub(super) fn parse(name: &str, attributes: Vec<(&str, Vec<&str>)>, rank: usize)
         },
         "sort" => OpKind::Sort { dim: r.one("dim")? },
         "call" => OpKind::Call(Box::new(r.call()?)),
+        "counting_sort" => OpKind::CountingSort { values: r.one("values")? },
         "while" => OpKind::While,
         "case" => OpKind::Case,
         "grid" => OpKind::Grid { programs: r.one("programs")?, fresh: r.list("fresh")?, author: r.author()? },

@@ -9,6 +9,7 @@ mod routines;
 mod scatter;
 mod sort;
 mod sorted_sums;
+mod windows;
 
 use frit_ir::{OpKind, Program};
 use smallvec::smallvec;
@@ -18,14 +19,14 @@ pub(crate) use self::long_sums::{MAX_TERMS, block_scatters};
 use crate::Context;
 use crate::fold::Access;
 use crate::rewrite::{Rule, rewrite};
-use crate::survey::any_op;
+use crate::survey::{any_op, simple_combiner};
 
-/// Expands sorts, routines and grouped matmuls.
+/// Expands sorts, routines, grouped matmuls and large windows.
 pub(crate) fn algorithms(program: Program, context: &Context) -> Program {
     let has_sorts = any_op(&program.body, |op| matches!(op.kind, OpKind::Sort { .. }));
     let reaches = if has_sorts { sort::reaches(&program) } else { Default::default() };
     let wanted =
-        |kind: &OpKind| matches!(kind, OpKind::Sort { .. } | OpKind::Routine { .. } | OpKind::RaggedDot { .. });
+        |kind: &OpKind| matches!(kind, OpKind::Sort { .. } | OpKind::Routine { .. } | OpKind::RaggedDot { .. } | OpKind::ReduceWindow { .. });
     expand(program, wanted, &|rewriter, op| {
         let operands = rewriter.values(&op.operands);
         match op.kind {
@@ -50,6 +51,11 @@ pub(crate) fn algorithms(program: Program, context: &Context) -> Program {
                 } else {
                     ragged.map_rows(&mut rewriter.b)
                 }])
+            }
+            OpKind::ReduceWindow { ref window } => {
+                let (by, ty) = (simple_combiner(&op.regions[0])?, &rewriter.types(&op.results)[0]);
+                let factored = || windows::reduce(&mut rewriter.b, [operands[0], operands[1]], by, window, &ty.shape);
+                windows::pays(window, ty).then(factored).map(|totals| smallvec![totals])
             }
             OpKind::Routine { routine, complex } => {
                 let results = rewriter.types(&op.results);

@@ -208,7 +208,7 @@ impl<'a> Legalizer<'a> {
                     None => return self.on_lanes(op, &operands, &types),
                 }
             }
-            Sort { .. } | Call(_) | While | Case | Grid { .. } | Atomic(..) | Barrier => {
+            Sort { .. } | CountingSort { .. } | Call(_) | While | Case | Grid { .. } | Atomic(..) | Barrier => {
                 return self.on_lanes(op, &operands, &types);
             }
             &Routine { routine, .. } => return self::routine(b, routine, &operands, &types),

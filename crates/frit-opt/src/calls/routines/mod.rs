@@ -36,7 +36,7 @@ pub(crate) fn call_libraries(program: Program, context: &Context) -> Program {
         let mut caller = Caller { b: &mut rewriter.b, rows: problem.batch.len(), library, problem, transposed };
         let operands: Values = operands.iter().map(|&x| caller.b.convert(x, caller.problem.dtype.part())).collect();
         let results = match library {
-            Library::CuSolver | Library::CuBlas => caller.guarded(routine, &operands),
+            Library::CuSolver => caller.guarded(routine, &operands),
             _ => caller.routine(routine, &operands),
         };
         Some(results.into_iter().zip(&types).map(|(x, ty)| rewriter.b.convert(x, ty.dtype)).collect())
@@ -151,8 +151,8 @@ impl Caller<'_> {
         let mut operands = Values::from(operands);
         operands[0] = self.change_layout(operands[0]);
         let mut results = self.call(&operands);
-        // NVIDIA's can pass over a NaN, and leave a factor that looks sound.
-        if matches!(self.library, Library::CuSolver | Library::CuBlas) && !self.problem.routine.is_iterative() {
+        // cuSOLVER can pass over a NaN, and leave a factor that looks sound.
+        if self.library == Library::CuSolver && !self.problem.routine.is_iterative() {
             let is_sound = self.reads_no_nan(operands[0]);
             results[0] = self.select_or(is_sound, results[0], f64::NAN);
         }

@@ -25,7 +25,7 @@ use crate::survey::Survey;
 
 /// A merge has less work than a network but a longer chain of loads, so it takes rows and arrays of at least these
 /// sizes.
-const MIN_MERGED_ROW: usize = 512;
+const MIN_MERGED_ROW: usize = 257;
 const MIN_MERGED: usize = 1 << 13;
 
 #[derive(Clone, Copy)]

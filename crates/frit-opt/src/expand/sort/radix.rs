@@ -3,13 +3,9 @@
 //! For each digit, one grid counts its values in every tile, and a prefix sum over the tiles says where each tile's
 //! share of each value goes. A second grid sorts its tile by the digit in shared memory, so that it can store those
 //! shares as runs.
-//!
-//! A tile is sorted by one *nibble* of the digit at a time, and only the digits move, each tagged with its place. Every
-//! *line* of 32 elements has a bit mask of where each value of the nibble occurs in it. Counting bits then gives each
-//! element the number of its equals before it.
 
 use frit_ir::{Indexing, OpKind, Value, Values};
-use frit_types::{ArrayType, BinaryOp, DType, Dims, UnaryOp};
+use frit_types::{ArrayType, BinaryOp, DType, Dims};
 use smallvec::smallvec;
 
 use super::order::Ranking;
@@ -21,12 +17,8 @@ use crate::builder::Builder;
 pub(super) const THREADS: usize = 256;
 /// A tile waits at many barriers, so it pays to keep it small enough for several to share a processor.
 const TILE: usize = 1024;
-const LINE: usize = u32::BITS as usize;
 const DIGIT_BITS: u32 = 8;
 const VALUES: usize = 1 << DIGIT_BITS;
-/// The masks of a tile take a word for each line and each value of a nibble.
-const NIBBLE_BITS: u32 = 4;
-const NIBBLES: usize = 1 << NIBBLE_BITS;
 
 /// A digit costs a little more than a level of a merge, whose first levels are in shared memory.
 pub(super) fn pays(length: usize, key: DType) -> bool {
@@ -51,15 +43,9 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Value
         let running = running_sum(b, counts, 1);
         tiles.fill(b, &b.types(arrays), |b, tile, sorted| {
             let elements = tiles.load(b, arrays, tile);
-            let (digits, places) = (digit.of_tile(b, elements[0], tile), b.iota(DType::I32, &[tile_size()], 0));
-            let [tagged] = b.formula([digits, places], |[digit, place]| [place * VALUES as i64 + digit]);
-            let tagged = (0..DIGIT_BITS).step_by(NIBBLE_BITS as usize).fold(tagged, |tagged, shift| {
-                let [nibbles] = b.formula([tagged], |[tagged]| [(tagged >> i64::from(shift)) & (NIBBLES as i64 - 1)]);
-                let places = places_in_tile(b, nibbles);
-                scatter(b, tile_size(), places, tagged, None)
-            });
-            let [digits, origins] =
-                b.formula([tagged], |[tagged]| [tagged & (VALUES as i64 - 1), tagged >> i64::from(DIGIT_BITS)]);
+            let digits = digit.of_tile(b, elements[0], tile);
+            let places = b.op(OpKind::CountingSort { values: VALUES }, &[digits], b.ty(digits).clone());
+            let staged: Values = elements.into_iter().map(|array| scatter(b, tile_size(), places, array, None)).collect();
 
             // A share ends after all lower values, and after its own value in the tiles so far.
             let (zero, last) = (b.full_like(tile.row, 0.0), b.full_like(tile.row, tiles.per_row() as f64 - 1.0));
@@ -70,10 +56,10 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Value
             let elsewhere = b.binary(BinaryOp::Subtract, totals, own);
             let up_to = running_sum(b, elsewhere, 0);
             let shifts = b.formula([up_to, totals, so_far], |[up_to, total, so_far]| [up_to - total + so_far]);
-            let shifts = pick(b, &shifts, digits)[0];
+            let digits = digit.of_tile(b, staged[0], tile);
+            let (shifts, places) = (pick(b, &shifts, digits)[0], b.iota(DType::I32, &[tile_size()], 0));
             let columns = b.binary(BinaryOp::Add, places, shifts);
-            let moved = pick(b, &elements, origins);
-            sorted.iter().zip(moved).map(|(&matrix, moved)| store_each(b, matrix, moved, [tile.row, columns])).collect()
+            sorted.iter().zip(staged).map(|(&matrix, staged)| store_each(b, matrix, staged, [tile.row, columns])).collect()
         })
     })
 }
@@ -96,27 +82,6 @@ impl Digit {
             [((rank >> shift) & greatest).to(DType::I32).unless(place.ge(count), greatest)]
         })[0]
     }
-}
-
-/// Where a stable sort by its nibble puts each element of a tile.
-fn places_in_tile(b: &mut Builder, nibbles: Value) -> Value {
-    let shape = [tile_size() / LINE, LINE];
-    let (lines, lanes) = (b.reshape(nibbles, &shape), b.iota(DType::U32, &shape, 1));
-    let [bits] = b.formula([lanes], |[lane]| [lane.like(1) << lane]);
-    let masks = scatter(b, NIBBLES, lines, bits, Some(BinaryOp::Or));
-    let [counts] = b.formula([masks], |[mask]| [mask.unary(UnaryOp::Popcount).to(DType::I32)]);
-    let running = running_sum(b, counts, 0);
-    let totals = b.slice_along(running, 0, shape[0] - 1..shape[0]);
-    let totals = b.reshape(totals, &[NIBBLES]);
-    let ends = running_sum(b, totals, 0);
-    let starts = b.binary(BinaryOp::Subtract, ends, totals);
-
-    let (own, start) = (pick(b, &[masks, running], lines), pick(b, &[starts], nibbles)[0]);
-    let [equals_before] = b.formula([own[0], own[1], lanes], |[mask, so_far, lane]| {
-        [so_far - (mask >> lane).unary(UnaryOp::Popcount).to(DType::I32)]
-    });
-    let equals_before = b.reshape(equals_before, &[tile_size()]);
-    b.binary(BinaryOp::Add, start, equals_before)
 }
 
 /// Rows of `length` zeros, each with its own row of updates combined into it, or put there if no two of them meet.
