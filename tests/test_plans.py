@@ -131,6 +131,31 @@ def test_an_eager_op_has_the_same_code_at_other_shapes():
     assert len({code(jnp.subtract, (rows, 12), (12,)) for rows in [17, 100, 333]}) == 1
 
 
+@on_a_gpu
+@pytest.mark.parametrize("op", [jnp.mean, jnp.std, jnp.argmax, jnp.cumsum, jnp.sort])
+def test_an_eager_reduction_or_sort_has_the_same_code_at_other_lengths(op):
+    def code(rows):
+        return tuple(kernel.code for kernel in frit.explain(jax.jit(op, static_argnames="axis"), f32(rows, 6), axis=0).kernels)
+
+    assert code(17) == code(100) == code(333)
+
+
+@pytest.mark.parametrize("length", [9, 100, 512, 513])
+def test_the_padding_of_an_eager_op_changes_no_result(length):
+    x = np.random.default_rng(length).integers(-9, 9, (length, 3)).astype(np.float32)
+    for name in ("sum", "max", "argmin", "cumsum", "sort", "any"):
+        np.testing.assert_array_equal(getattr(jnp, name)(x, axis=0), getattr(np, name)(x, axis=0))
+    np.testing.assert_allclose(jnp.std(x, 0), x.std(0), rtol=1e-5)
+    np.testing.assert_array_equal(jnp.matmul(x.T, x), x.T @ x)
+    np.testing.assert_array_equal(jax.lax.cummax(x, 0, reverse=True), np.maximum.accumulate(x[::-1])[::-1])
+    x[::4], x[1::4], x[2, 0] = np.nan, np.inf, -np.inf
+    for keys in (x, x > 0, np.int8(127) * (x > 0).astype(np.int8), np.uint8(255) * (x > 0).astype(np.uint8)):
+        np.testing.assert_array_equal(jnp.argsort(keys, axis=0), np.argsort(keys, axis=0, stable=True))
+    keys = x[:, 0]
+    for got, want in zip(jax.lax.top_k(keys, length), jax.jit(lambda keys: jax.lax.top_k(keys, length))(keys), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
 def test_code_that_is_shared_between_shapes_gets_each_its_own_sizes():
     for rows, columns in [(17, 12), (100, 12), (17, 20), (333, 7), (17, 12)]:
         x = np.arange(rows * columns, dtype=np.float32).reshape(rows, columns)

@@ -49,7 +49,7 @@ impl<'a> ScheduleCache<'a> {
             () if constant_bytes > MAX_CONSTANT_BYTES => Err("its constants are too large"),
             () => {
                 let params: Vec<&ArrayType> = program.body.params.iter().map(|&param| &program.types[param]).collect();
-                let ops = Key::of((&program.body, program.types.values().as_slice()));
+                let ops = Key::of((&program.body, program.types.values().as_slice(), program.is_eager()));
                 let device = Key::of(format!("{:?}", job.pool.device().target()));
                 let settings = Key::of((&settings.codegen, &settings.budgets, settings.libraries));
                 Ok([Key::of(params), ops, settings, device].map(|key| key.0))

@@ -97,3 +97,14 @@ impl Region {
         }
     }
 }
+
+impl Program {
+    /// Whether it is one call of JAX's own, made outside any function that the user has jitted.
+    pub fn is_eager(&self) -> bool {
+        let mut frames = self.body.ops.iter().filter_map(|op| self.locations[op.loc].frames.first());
+        let letters = |name: &str| name.chars().filter(char::is_ascii_alphanumeric).collect::<String>();
+        frames.next().zip(self.name.strip_prefix("jit_")).is_some_and(|(first, name)| {
+            !letters(&first.function).ends_with(&letters(name)) && frames.all(|frame| frame == first)
+        })
+    }
+}

@@ -101,6 +101,8 @@ const fn optional(name: &'static str, run: fn(Program, &Context) -> Program) -> 
 pub const PASSES: &[Pass] = &[
     required("legalize", legalize::with_libraries),
     required("simplify", |program, _| rewrite::simplify(program)),
+    // While an op is still a few others.
+    optional("pad-eager", expand::pad_to_bucket),
     // Before all that could treat two copies of an array differently.
     optional("recompute-extremes", |program, _| extremes::recompute_extremes(program)),
     optional("pin-copies", extremes::pin_copies),

@@ -1,6 +1,7 @@
 //! Expansions: ops rewritten in terms of simpler ones, so that the planner need not know them.
 
 mod duplicates;
+mod eager;
 mod gather;
 mod inverted;
 mod long_sums;
@@ -15,6 +16,7 @@ use frit_ir::{OpKind, Program};
 use smallvec::smallvec;
 
 pub(crate) use self::duplicates::merge;
+pub(crate) use self::eager::pad_to_bucket;
 pub(crate) use self::long_sums::{MAX_TERMS, block_scatters};
 use crate::Context;
 use crate::fold::Access;

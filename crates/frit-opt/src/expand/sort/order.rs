@@ -5,7 +5,7 @@ use frit_types::{BinaryOp, Class, DType, Direction, UnaryOp};
 use smallvec::smallvec;
 
 use crate::builder::Builder;
-use crate::fold::splat_bits;
+use crate::fold::{encode, splat_bits};
 
 pub(in crate::expand) struct Order<'a> {
     comparator: &'a Region,
@@ -24,6 +24,18 @@ pub(in crate::expand) struct Ranking {
 }
 
 impl Ranking {
+    /// The bits of a key that no other comes after.
+    pub fn last(self, dtype: DType) -> u64 {
+        let (all, sign) = (u64::MAX >> (64 - dtype.bits()), 1 << (dtype.bits() - 1));
+        match (dtype.class(), self.is_descending) {
+            (Class::Float, true) if self.is_nan_last => encode(dtype, f64::NEG_INFINITY),
+            (Class::Float | Class::Signed, false) => all ^ sign,
+            (Class::Signed, true) => sign,
+            (Class::Float, true) | (_, false) => all,
+            (_, true) => 0,
+        }
+    }
+
     /// Integers that rise as the keys come later. No more of their low bits differ than the keys have.
     pub fn ranks(self, b: &mut Builder, keys: Value) -> Value {
         let dtype = b.dtype(keys);

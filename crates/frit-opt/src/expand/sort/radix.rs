@@ -15,19 +15,23 @@ use crate::builder::Builder;
 
 /// The least block for which it is made.
 pub(super) const THREADS: usize = 256;
-/// A tile waits at many barriers, so it pays to keep it small enough for several to share a processor.
-const TILE: usize = 1024;
+/// The fastest tile on an H200, of 2,048 to 8,192, and how many fill the device. Fewer are halved.
+const LARGE_TILE: usize = 4096;
+const LARGE_TILES: usize = 512;
 const DIGIT_BITS: u32 = 8;
 const VALUES: usize = 1 << DIGIT_BITS;
 
-/// A digit costs a little more than a level of a merge, whose first levels are in shared memory.
+/// A digit costs about as much as a level of a merge, which does about so many in the time of a radix sort's launches.
+const LEAST_LEVELS: u32 = 15;
+
 pub(super) fn pays(length: usize, key: DType) -> bool {
-    length <= 1 << 30 && (length / TILE).max(1).ilog2() >= key.bits().div_ceil(DIGIT_BITS) + 5
+    length <= 1 << 30 && length.ilog2() >= key.bits().div_ceil(DIGIT_BITS) + LEAST_LEVELS
 }
 
 /// `arrays` start with the key.
 pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Values {
-    let (tiles, passes) = (Tiles::of(b, arrays[0], tile_size()), b.dtype(arrays[0]).bits().div_ceil(DIGIT_BITS));
+    let size = if b.ty(arrays[0]).elements() >= LARGE_TILES * LARGE_TILE { LARGE_TILE } else { LARGE_TILE / 2 };
+    let (tiles, passes) = (Tiles::of(b, arrays[0], size), b.dtype(arrays[0]).bits().div_ceil(DIGIT_BITS));
     b.repeat(passes as usize, arrays, |b, pass, arrays| {
         let digit = Digit { ranking, pass };
         let table = ArrayType::new(DType::I32, &[tiles.rows, tiles.per_row() * VALUES]);
@@ -45,7 +49,7 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Value
             let elements = tiles.load(b, arrays, tile);
             let digits = digit.of_tile(b, elements[0], tile);
             let places = b.op(OpKind::CountingSort { values: VALUES }, &[digits], b.ty(digits).clone());
-            let staged: Values = elements.into_iter().map(|array| scatter(b, tile_size(), places, array, None)).collect();
+            let staged: Values = elements.into_iter().map(|array| scatter(b, size, places, array, None)).collect();
 
             // A share ends after all lower values, and after its own value in the tiles so far.
             let (zero, last) = (b.full_like(tile.row, 0.0), b.full_like(tile.row, tiles.per_row() as f64 - 1.0));
@@ -57,14 +61,12 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Value
             let up_to = running_sum(b, elsewhere, 0);
             let shifts = b.formula([up_to, totals, so_far], |[up_to, total, so_far]| [up_to - total + so_far]);
             let digits = digit.of_tile(b, staged[0], tile);
-            let (shifts, places) = (pick(b, &shifts, digits)[0], b.iota(DType::I32, &[tile_size()], 0));
+            let (shifts, places) = (pick(b, &shifts, digits)[0], b.iota(DType::I32, &[size], 0));
             let columns = b.binary(BinaryOp::Add, places, shifts);
             sorted.iter().zip(staged).map(|(&matrix, staged)| store_each(b, matrix, staged, [tile.row, columns])).collect()
         })
     })
 }
-
-fn tile_size() -> usize { std::env::var("FRIT_T").map_or(2048, |x| x.parse().unwrap()) }
 
 struct Digit {
     ranking: Ranking,
@@ -75,7 +77,7 @@ struct Digit {
 impl Digit {
     /// What lies past the end of the row takes the greatest value. So it stays last, and is bound for no column.
     fn of_tile(&self, b: &mut Builder, keys: Value, tile: Tile) -> Value {
-        let (ranks, places) = (self.ranking.ranks(b, keys), b.iota(DType::U32, &[tile_size()], 0));
+        let (ranks, places) = (self.ranking.ranks(b, keys), b.iota(DType::U32, &b.shape(keys), 0));
         let [pass, count] = [self.pass, tile.count].map(|scalar| spread(b, scalar, keys));
         b.formula([ranks, pass, places, count], |[rank, pass, place, count]| {
             let (greatest, shift) = (VALUES as i64 - 1, pass.to(rank.dtype()) * i64::from(DIGIT_BITS));
