@@ -135,7 +135,9 @@ def test_an_eager_op_has_the_same_code_at_other_shapes():
 @pytest.mark.parametrize("op", [jnp.mean, jnp.std, jnp.argmax, jnp.cumsum, jnp.sort])
 def test_an_eager_reduction_or_sort_has_the_same_code_at_other_lengths(op):
     def code(rows):
-        return tuple(kernel.code for kernel in frit.explain(jax.jit(op, static_argnames="axis"), f32(rows, 6), axis=0).kernels)
+        return tuple(
+            kernel.code for kernel in frit.explain(jax.jit(op, static_argnames="axis"), f32(rows, 6), axis=0).kernels
+        )
 
     assert code(17) == code(100) == code(333)
 
@@ -152,7 +154,9 @@ def test_the_padding_of_an_eager_op_changes_no_result(length):
     for keys in (x, x > 0, np.int8(127) * (x > 0).astype(np.int8), np.uint8(255) * (x > 0).astype(np.uint8)):
         np.testing.assert_array_equal(jnp.argsort(keys, axis=0), np.argsort(keys, axis=0, stable=True))
     keys = x[:, 0]
-    for got, want in zip(jax.lax.top_k(keys, length), jax.jit(lambda keys: jax.lax.top_k(keys, length))(keys), strict=True):
+    for got, want in zip(
+        jax.lax.top_k(keys, length), jax.jit(lambda keys: jax.lax.top_k(keys, length))(keys), strict=True
+    ):
         np.testing.assert_array_equal(got, want)
 
 

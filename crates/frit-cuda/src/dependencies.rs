@@ -47,7 +47,9 @@ fn among(count: usize, mut touches: Vec<Touch>, exclusive: &[usize]) -> Vec<Comm
     touches.sort_unstable_by_key(|touch| touch.bytes.start);
     for (k, first) in touches.iter().enumerate() {
         let overlapping = touches[k + 1..].iter().take_while(|second| second.bytes.start < first.bytes.end);
-        overlapping.filter(|second| first.writes || second.writes).for_each(|second| note(first.command, second.command));
+        overlapping
+            .filter(|second| first.writes || second.writes)
+            .for_each(|second| note(first.command, second.command));
     }
     found
 }

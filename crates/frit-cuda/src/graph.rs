@@ -60,7 +60,8 @@ impl Graph {
 
     fn append(&mut self, action: &Action, args: &[DevicePtr]) -> Result<()> {
         let (queue, template, mut node) = (&self.queue, self.template, Handle::default());
-        let parents: Vec<Handle> = members(self.order.parents[self.nodes.len()]).map(|parent| self.nodes[parent]).collect();
+        let parents: Vec<Handle> =
+            members(self.order.parents[self.nodes.len()]).map(|parent| self.nodes[parent]).collect();
         let (after, count) = (parents.first().map_or(std::ptr::null(), |_| parents.as_ptr()), parents.len());
         match *action {
             Action::Launch(ref function) => function.with_node(queue, args, |params| {

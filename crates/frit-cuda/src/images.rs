@@ -79,7 +79,9 @@ pub(crate) fn provide(
     let assembled = assembler.try_ptxas(|ptxas| {
         let gpu = &printed.target.architecture.to_string();
         let eager = match &entries[..] {
-            [only] if printed.is_eager && assembler.has_driver() => ptxas.assemble_eager(printed.dialect, only, gpu, &assembler.standby),
+            [only] if printed.is_eager && assembler.has_driver() => {
+                ptxas.assemble_eager(printed.dialect, only, gpu, &assembler.standby)
+            }
             _ => None,
         };
         for image in eager.map_or_else(|| ptxas.assemble(printed.dialect, &entries, gpu), |image| Ok(vec![image]))? {

@@ -182,7 +182,8 @@ fn footprints(kernel: &Kernel) -> Option<Vec<Footprint>> {
     let mut found = vec![Footprint::default(); kernel.params];
     for memory in kernel.mems.values() {
         if let Space::Global { param, writable } = memory.space {
-            found[param] = Footprint { bytes: found[param].bytes.max(memory.bytes()), writes: found[param].writes || writable };
+            found[param] =
+                Footprint { bytes: found[param].bytes.max(memory.bytes()), writes: found[param].writes || writable };
         }
     }
     (!kernel.is_cooperative() && !kernel.takes_table).then_some(found)

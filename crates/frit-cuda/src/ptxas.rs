@@ -118,8 +118,15 @@ impl Ptxas {
     }
 
     /// The one kernel of an eager op, if an assembler was standing by for it.
-    pub(crate) fn assemble_eager(&self, dialect: Dialect, entry: &Entry, gpu: &str, standby: &Standby) -> Option<Image> {
-        let text = Some(dialect.module([entry])).filter(|text| text.len() <= standby::MAX_BYTES && !entry.has_warpgroups)?;
+    pub(crate) fn assemble_eager(
+        &self,
+        dialect: Dialect,
+        entry: &Entry,
+        gpu: &str,
+        standby: &Standby,
+    ) -> Option<Image> {
+        let text =
+            Some(dialect.module([entry])).filter(|text| text.len() <= standby::MAX_BYTES && !entry.has_warpgroups)?;
         let (log, bytes) = standby.assemble(&text, self.command(gpu, standby::FILES.map(Path::new)))?;
         self.image(&[entry], &log, bytes, None).ok()
     }

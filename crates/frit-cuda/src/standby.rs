@@ -41,7 +41,8 @@ fn serve(mut command: Command, jobs: &Receiver<Job>) -> io::Result<()> {
     let (mut output, mut log) = (tempfile::tempfile()?, tempfile::tempfile()?);
     let mut child = command.stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(log.try_clone()?).spawn()?;
     let (job, input) = (jobs.recv_timeout(PATIENCE).ok(), child.stdin.take());
-    let is_given = job.as_ref().zip(input).is_some_and(|((text, _), mut input)| input.write_all(text.as_bytes()).is_ok());
+    let is_given =
+        job.as_ref().zip(input).is_some_and(|((text, _), mut input)| input.write_all(text.as_bytes()).is_ok());
     let status = tool::wait(&mut child, if is_given { PATIENCE } else { Duration::ZERO })?;
     if let Some((_, reply)) = job.filter(|_| is_given && status.is_some_and(|status| status.success())) {
         let mut bytes = Vec::new();

@@ -370,7 +370,10 @@ impl Stmt {
         let rename = |reg: &mut Reg| *reg = new(*reg);
         match self {
             Self::Let(to, expr) => (*to, *expr) = (new(*to), expr.map(&new)),
-            Self::Load(regs, address) | Self::Store(address, regs) | Self::Atomic(_, address, regs) | Self::LoadMatrices { to: regs, address, .. } => {
+            Self::Load(regs, address)
+            | Self::Store(address, regs)
+            | Self::Atomic(_, address, regs)
+            | Self::LoadMatrices { to: regs, address, .. } => {
                 regs.iter_mut().chain([&mut address.index]).for_each(rename)
             }
             Self::Shuffle { to, value, lane, .. } => [to, value, lane].into_iter().for_each(rename),

@@ -26,7 +26,8 @@ impl Lowering<'_, '_> {
         }
         let lanes = threads.min(self.instance.target.warp as usize);
         let (warps, lines, (warp, lane)) = (threads / lanes, count / threads, self.code.indices.div_mod(thread, lanes));
-        let [counters, masks] = [(); 2].map(|()| self.memory.array(&mut self.code, DType::I32, &[warps, values], threads));
+        let [counters, masks] =
+            [(); 2].map(|()| self.memory.array(&mut self.code, DType::I32, &[warps, values], threads));
         let places = self.memref_for(result);
         let zero = self.code.b.int(Ty::I32, 0);
         for table in [&counters, &masks] {
@@ -44,7 +45,11 @@ impl Lowering<'_, '_> {
         self.fold(lines, copies, vec![], &mut |this, line, state| {
             let (position, slot) = key_of(this, line);
             let rank = this.count_line([&counters, &masks], &slot, lane, lanes);
-            if copies > 1 { ranks.push(rank) } else { this.store_at(&places, &[position], rank) }
+            if copies > 1 {
+                ranks.push(rank)
+            } else {
+                this.store_at(&places, &[position], rank)
+            }
             state
         });
         self.boundary();
@@ -120,7 +125,10 @@ impl Lowering<'_, '_> {
             let theirs = self.code.b.select(has_none, zero, theirs);
             self.code.b.binary(Binary::Add, sum, theirs)
         });
-        let (sums, is_last) = (self.memory.array(&mut self.code, DType::I32, &[warps], threads), self.code.between(lane, lanes as i64 - 1, i64::MAX));
+        let (sums, is_last) = (
+            self.memory.array(&mut self.code, DType::I32, &[warps], threads),
+            self.code.between(lane, lanes as i64 - 1, i64::MAX),
+        );
         self.when(is_last, |this| this.store_at(&sums, &[warp], through));
         self.boundary();
         let within = self.code.b.binary(Binary::Sub, through, total);

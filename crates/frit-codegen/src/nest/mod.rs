@@ -23,8 +23,8 @@ use crate::access::{self, Update};
 use crate::graph::{Graph, is_view};
 use crate::index::{Coords, Index, Indices};
 use crate::machine::roofline;
-use crate::plan::{Fusion, Member};
 use crate::plan::estimate::{Estimate, price};
+use crate::plan::{Fusion, Member};
 use crate::stage::Stage;
 use crate::tiling::Sizes;
 
@@ -173,7 +173,9 @@ impl<'p> Nests<'p> {
         }
         match sinks[..] {
             [] => {}
-            [sink] if classes.is_empty() && suits_scatter(graph, &sink.stage, target) => classes.push(vec![sink.stage.op]),
+            [sink] if classes.is_empty() && suits_scatter(graph, &sink.stage, target) => {
+                classes.push(vec![sink.stage.op])
+            }
             _ => return None,
         }
         let spaces: Vec<Nest> = classes.into_iter().map(|roots| Nest::whole(graph, roots)).collect();
@@ -185,7 +187,9 @@ impl<'p> Nests<'p> {
 
         // Under a layout, an elementwise kernel can write over a donated input.
         let is_plain = matches!(&parts[..], [(nest, found)] if found.is_elementwise(nest));
-        if is_plain && fusion.inputs.keys().any(|value| graph.donated.contains(value)) || repeats_work(graph, fusion, &parts) {
+        if is_plain && fusion.inputs.keys().any(|value| graph.donated.contains(value))
+            || repeats_work(graph, fusion, &parts)
+        {
             return None;
         }
         Some(tile::tile(probe, parts, target)).filter(|nests| i32::try_from(nests.blocks()).is_ok())

@@ -55,7 +55,10 @@ impl Access {
     /// Whether it is a function of one number that two neighbouring digits make.
     pub fn joins(&self, outer: usize, inner_size: usize) -> bool {
         self.weights[outer] == self.weights[outer + 1] * inner_size as i64
-            && self.tangled.iter().all(|digits| matches!(digits >> outer & 3, 0 | 3) && (self.is_dynamic || digits >> outer & 3 == 0))
+            && self
+                .tangled
+                .iter()
+                .all(|digits| matches!(digits >> outer & 3, 0 | 3) && (self.is_dynamic || digits >> outer & 3 == 0))
     }
 }
 
@@ -276,7 +279,8 @@ impl Walk<'_, '_> {
                 _ => tangled.push(self.indices.atom_marks(atom) & !DYNAMIC),
             }
         }
-        let stride = |digit: usize| self.indices.slope(cell, 1 << digit).map_or(usize::MAX, |slope| slope.abs() as usize);
+        let stride =
+            |digit: usize| self.indices.slope(cell, 1 << digit).map_or(usize::MAX, |slope| slope.abs() as usize);
         Access {
             value,
             bytes,

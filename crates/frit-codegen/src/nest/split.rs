@@ -76,7 +76,8 @@ fn with_factors<'p>(probe: Probe, (mut nest, mut found): Part<'p>) -> Option<Par
         && nest.digits.len() < 2 * super::MAX_RANK
     {
         let Digit { dim, size, scale } = nest.digits[k];
-        let factors = [Digit { dim, size: size / divisor, scale: scale * divisor }, Digit { dim, size: divisor, scale }];
+        let factors =
+            [Digit { dim, size: size / divisor, scale: scale * divisor }, Digit { dim, size: divisor, scale }];
         nest.digits.splice(k..=k, factors);
         found = probe.all(&nest)?;
     }

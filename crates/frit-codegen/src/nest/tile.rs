@@ -270,7 +270,8 @@ impl<'a, 'p> Tiler<'a, 'p> {
         while run > 1 && (!self.nest.digits[last].size.is_multiple_of(run) || SLIDES * run > most && run * bytes > 4) {
             run /= 2;
         }
-        let steps = (2..=(most / run).min(2 * SLIDES - 1)).rfind(|&steps| self.nest.digits[digit].size.is_multiple_of(steps))?;
+        let steps = (2..=(most / run).min(2 * SLIDES - 1))
+            .rfind(|&steps| self.nest.digits[digit].size.is_multiple_of(steps))?;
         for (k, size) in [(digit, steps), (last, run)] {
             let whole = self.nest.digits[k];
             self.nest.digits[k] = Digit { size: whole.size / size, scale: whole.scale * size, ..whole };

@@ -48,7 +48,11 @@ impl Fusion<'_> {
         for (layout, estimate) in &self.layouts {
             let (tile, micros) = (listed(&layout.tile), estimate.time / 1e3);
             let Some(Nests { nests, rounds, .. }) = self.nests.as_ref().filter(|_| layout.block == Block::Nests) else {
-                line(f, depth + 1, format_args!("layout: tile [{tile}], group {}, about {micros:.1} us", layout.group))?;
+                line(
+                    f,
+                    depth + 1,
+                    format_args!("layout: tile [{tile}], group {}, about {micros:.1} us", layout.group),
+                )?;
                 continue;
             };
             line(f, depth + 1, format_args!("layout: nests in {rounds} rounds, about {micros:.1} us"))?;

@@ -113,13 +113,21 @@ impl Writer<'_> {
         short.remove(dim + 1);
 
         let combiner = || op.regions.clone();
-        let scan = |this: &mut Self| this.push(OpKind::Scan { dim: dim + 1, reverse }, &[pieces, initial], dtype, &whole, combiner());
+        let scan = |this: &mut Self| {
+            this.push(OpKind::Scan { dim: dim + 1, reverse }, &[pieces, initial], dtype, &whole, combiner())
+        };
         // A reduction needs a combiner that commutes, and is worth its work only if that is less than storing the scan.
         let within = simple_combiner(&op.regions[0]).is_none().then(|| scan(self));
         let totals = if let Some(within) = within {
             let (mut starts, mut ends): (Dims, _) = (smallvec![0; whole.len()], whole.clone());
             (starts[dim + 1], ends[dim + 1]) = (if reverse { 0 } else { cut.length - 1 }, 1);
-            let last = self.push(OpKind::Slice { starts, strides: smallvec![1; whole.len()] }, &[within], dtype, &ends, vec![]);
+            let last = self.push(
+                OpKind::Slice { starts, strides: smallvec![1; whole.len()] },
+                &[within],
+                dtype,
+                &ends,
+                vec![],
+            );
             self.push(OpKind::Reshape, &[last], dtype, &short, vec![])
         } else {
             self.push(OpKind::Reduce { dims: smallvec![dim + 1] }, &[pieces, initial], dtype, &short, combiner())
@@ -143,7 +151,9 @@ impl Writer<'_> {
         let shape = self.types[arrays[0]].shape.clone();
         let mut lifted: FxHashMap<Value, Value> = combiner.params.iter().copied().zip(arrays).collect();
         let lift = |this: &mut Self, lifted: &FxHashMap<Value, Value>, scalar: Value| {
-            let spread = || this.push(OpKind::Broadcast { dims: smallvec![] }, &[scalar], this.types[scalar].dtype, &shape, vec![]);
+            let spread = || {
+                this.push(OpKind::Broadcast { dims: smallvec![] }, &[scalar], this.types[scalar].dtype, &shape, vec![])
+            };
             lifted.get(&scalar).copied().unwrap_or_else(spread)
         };
         for op in &combiner.ops {

@@ -275,9 +275,7 @@ impl<'p> Finder<'p> {
             // A tile is padded as it is staged, however often that happens.
             OpKind::Pad { .. } => repeats <= MAX_REPEATS || demands.iter().all(|demand| self.is_staged(demand)),
             // The pieces of a piece are pieces of the whole.
-            OpKind::Concatenate { .. }
-                if matches!(&demands[..], [only] if only.depth == 0 && self.stages[only.stage].op.kind == op.kind) =>
-            {
+            OpKind::Concatenate { .. } if matches!(&demands[..], [only] if only.depth == 0 && self.stages[only.stage].op.kind == op.kind) => {
                 true
             }
             // With a dimension of its own, a stage often knows which operand each of its points is in.

@@ -123,7 +123,9 @@ impl Printer<'_> {
             cells.chunks(packed).map(|cells| if packed == 1 { cells[0] } else { self.fresh(Class::B32) }).collect();
         let cache = match memory.space {
             // Atomics work in the common cache, so a larger input is marked to leave it first.
-            Space::Global { writable: false, .. } if self.atomic_bytes.is_some_and(|bytes| bytes < memory.bytes()) => ".cs.nc",
+            Space::Global { writable: false, .. } if self.atomic_bytes.is_some_and(|bytes| bytes < memory.bytes()) => {
+                ".cs.nc"
+            }
             Space::Global { writable: false, .. } => ".nc",
             _ => "",
         };
@@ -155,7 +157,8 @@ impl Printer<'_> {
     pub(super) fn atomic(&mut self, op: Atomic, address: Address, values: &[Reg]) {
         let (memory, address) = (self.kernel.mems[address.mem], self.address(address));
         let (name, reading) = atomic_name(op);
-        let (ty, words) = (Suffix(memory.cell.ty(), reading), values.iter().map(|&value| self.register(value)).collect::<Vec<_>>());
+        let (ty, words) =
+            (Suffix(memory.cell.ty(), reading), values.iter().map(|&value| self.register(value)).collect::<Vec<_>>());
         let count = if words.len() > 1 { format!(".v{}", words.len()) } else { String::new() };
         emit!(self, "red.{}.{name}{count}.{ty} {address}, {}", space(memory), vector(&words));
     }

@@ -137,10 +137,18 @@ fn atomics() {
                 let start = b.constant(ty, identity(op));
                 b.write(shared, thread, 0, start);
                 b.push(Stmt::Barrier(Team::Block));
-                b.push(Stmt::Atomic(op, Address { mem: shared, index: lane, offset: 0 }, [value].into_iter().collect()));
+                b.push(Stmt::Atomic(
+                    op,
+                    Address { mem: shared, index: lane, offset: 0 },
+                    [value].into_iter().collect(),
+                ));
                 b.push(Stmt::Barrier(Team::Block));
                 let partial = b.read(shared, thread, 0);
-                b.push(Stmt::Atomic(op, Address { mem: output, index: lane, offset: 32 * row as i64 }, [partial].into_iter().collect()));
+                b.push(Stmt::Atomic(
+                    op,
+                    Address { mem: output, index: lane, offset: 32 * row as i64 },
+                    [partial].into_iter().collect(),
+                ));
             }
         });
         // Small whole numbers add up exactly in any order.

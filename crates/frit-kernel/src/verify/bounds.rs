@@ -188,10 +188,10 @@ impl Prober<'_> {
             Stmt::LoadMatrices { address, .. } => {
                 self.access(address, 16 / self.cell_bytes(address), readable(address), active)
             }
-            Stmt::Store(address, ref values) | Stmt::Atomic(_, address, ref values) => self.access(address, values.len(), writable(address), active),
-            Stmt::Exchange { address, .. } => {
-                self.access(address, 1, writable(address), active)
+            Stmt::Store(address, ref values) | Stmt::Atomic(_, address, ref values) => {
+                self.access(address, values.len(), writable(address), active)
             }
+            Stmt::Exchange { address, .. } => self.access(address, 1, writable(address), active),
             Stmt::Copy(copy) => {
                 let active = active & self.sample(copy.when).probes_where(true);
                 self.access(copy.to, copy.cells, writable(copy.to), active)?;

@@ -457,7 +457,9 @@ mod tests {
         refuses("the index is f32", |b, _, float, mem| _ = b.load(at(mem, float), 1));
         refuses("3 cells of f32", |b, int, _, mem| _ = b.load(at(mem, int), 3));
         refuses("8 cells of f32", |b, int, _, mem| _ = b.load(at(mem, int), 8));
-        refuses("no atomic max of f32", |b, int, float, mem| b.push(Stmt::Atomic(Atomic::Max, at(mem, int), vec![float].into())));
+        refuses("no atomic max of f32", |b, int, float, mem| {
+            b.push(Stmt::Atomic(Atomic::Max, at(mem, int), vec![float].into()))
+        });
         for (space, words) in [
             (Space::Global { param: 0, writable: false }, "no argument 0"),
             (Space::Shared { offset: 8 }, "not aligned"),

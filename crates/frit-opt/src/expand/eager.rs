@@ -72,7 +72,8 @@ impl Bucket {
     fn of(program: &Program) -> Option<Self> {
         let shape = |value: &Value| &program.types[*value].shape;
         let length = *program.body.params.iter().flat_map(shape).max()?;
-        let bucket = Self { length, padded: *BUCKETS.iter().find(|&&size| size >= length).filter(|_| length > BUCKETS[0])? };
+        let bucket =
+            Self { length, padded: *BUCKETS.iter().find(|&&size| size >= length).filter(|_| length > BUCKETS[0])? };
         let goes_along = |op: &Op| {
             let is_long = |&dim: &usize| shape(&op.operands[0])[dim] == length;
             match &op.kind {
@@ -154,7 +155,8 @@ impl Bucket {
     fn filled(self, b: &mut Builder, array: Value, dim: usize, fill: Value) -> Value {
         let (shape, length) = (b.shape(array), b.splat(ArrayType::scalar(DType::I32), self.length as u64));
         let length = opaque(b, length);
-        let ([length, fill], position) = ([length, fill].map(|x| b.broadcast(x, &[], &shape)), b.iota(DType::I32, &shape, dim));
+        let ([length, fill], position) =
+            ([length, fill].map(|x| b.broadcast(x, &[], &shape)), b.iota(DType::I32, &shape, dim));
         let is_inside = b.compare(Direction::Lt, position, length);
         b.select(is_inside, array, fill)
     }

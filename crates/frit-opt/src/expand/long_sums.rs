@@ -76,7 +76,8 @@ pub(crate) fn block_scatters(program: Program, context: &Context) -> Program {
         let (access, by) = with_atomics(&survey, op)?;
         let access = Access { indices: operands[1], ..access };
         Some(smallvec![match remedy {
-            Remedy::Privatise { pieces } => privatised(&mut rewriter.b, &access, [operands[0], operands[2]], by, pieces),
+            Remedy::Privatise { pieces } =>
+                privatised(&mut rewriter.b, &access, [operands[0], operands[2]], by, pieces),
             Remedy::Widen => summed_in(&mut rewriter.b, &access, [operands[0], operands[2]], DType::F64),
             Remedy::Sample => by_sample(rewriter, &access, &producers[result]),
         }])
@@ -167,7 +168,8 @@ fn privatised(b: &mut Builder, access: &Access, [table, updates]: [Value; 2], by
         array_batch: [0].into_iter().chain(after(0, &old.array_batch)).collect(),
         index_batch: [listed].into_iter().chain(after(listed, &old.index_batch)).collect(),
     };
-    let (copies, combiner) = (b.broadcast(nothing, &[], &[&[pieces], &access.array[..]].concat()), b.combiner(by, dtype));
+    let (copies, combiner) =
+        (b.broadcast(nothing, &[], &[&[pieces], &access.array[..]].concat()), b.combiner(by, dtype));
     let copies = b.scatter(&[copies], indices, &[updates], indexing, false, combiner)[0];
     let combiner = b.combiner(by, dtype);
     let totals = b.reduce(&[copies], &[nothing], &[0], combiner)[0];

@@ -27,8 +27,12 @@ use crate::survey::{any_op, simple_combiner};
 pub(crate) fn algorithms(program: Program, context: &Context) -> Program {
     let has_sorts = any_op(&program.body, |op| matches!(op.kind, OpKind::Sort { .. }));
     let reaches = if has_sorts { sort::reaches(&program) } else { Default::default() };
-    let wanted =
-        |kind: &OpKind| matches!(kind, OpKind::Sort { .. } | OpKind::Routine { .. } | OpKind::RaggedDot { .. } | OpKind::ReduceWindow { .. });
+    let wanted = |kind: &OpKind| {
+        matches!(
+            kind,
+            OpKind::Sort { .. } | OpKind::Routine { .. } | OpKind::RaggedDot { .. } | OpKind::ReduceWindow { .. }
+        )
+    };
     expand(program, wanted, &|rewriter, op| {
         let operands = rewriter.values(&op.operands);
         match op.kind {

@@ -115,7 +115,14 @@ fn by_selects(b: &mut Builder, access: &Access, arrays: &[Value], updates: &[Val
 }
 
 /// A sum, difference or product of 16-bit floats, which is carried in `f32` and rounded once.
-fn carried(b: &mut Builder, access: &Access, [array, updates]: [Value; 2], op: BinaryOp, is_whole: bool, is_simd: bool) -> Value {
+fn carried(
+    b: &mut Builder,
+    access: &Access,
+    [array, updates]: [Value; 2],
+    op: BinaryOp,
+    is_whole: bool,
+    is_simd: bool,
+) -> Value {
     let (dtype, updates) = (b.dtype(array), b.convert(updates, DType::F32));
     if is_whole {
         let (wide, combiner) = (b.convert(array, DType::F32), b.combiner(op, DType::F32));

@@ -49,7 +49,10 @@ pub(super) fn scatter(
     let (places, sums) = totals(b, sorter, places, updates, rows)?;
     let indexing = Indexing {
         window_dims: (1..shape.len()).collect(),
-        collapsed: [0].into_iter().chain((1..).zip(&order[keyed.len()..]).filter(|(_, dim)| collapsed.contains(dim)).map(|(k, _)| k)).collect(),
+        collapsed: [0]
+            .into_iter()
+            .chain((1..).zip(&order[keyed.len()..]).filter(|(_, dim)| collapsed.contains(dim)).map(|(k, _)| k))
+            .collect(),
         index_map: smallvec![0],
         ..Indexing::default()
     };

@@ -36,7 +36,8 @@ pub(crate) fn with_libraries(mut source: Program, context: &Context) -> Program 
     let (mut b, stored) = Builder::new(&params.clone().map(ArrayType::stored).collect::<Vec<_>>());
     let stored = b.replace_empty(&stored);
     let arguments: Vec<_> = params.zip(&stored).map(|(ty, &array)| Held::load(&mut b, ty.dtype, array)).collect();
-    let whole = source.body.params.iter().copied().zip(stored).filter(|&(param, _)| source.types[param].dtype.is_complex());
+    let whole =
+        source.body.params.iter().copied().zip(stored).filter(|&(param, _)| source.types[param].dtype.is_complex());
     let (map, calls) = (SecondaryMap::with_capacity(source.types.len()), find_fp8_calls(&source, context));
     let mut legalizer = Legalizer { b, source: &source, map, interleaved: whole.collect(), calls };
     let results = legalizer.inline(&source.body, &arguments);
@@ -140,7 +141,8 @@ impl<'a> Legalizer<'a> {
 
     /// Does to pairs of parts what only moves complex numbers, so that it copies runs.
     fn move_interleaved(&mut self, op: &Op) -> Option<Value> {
-        let operands: Values = op.operands.iter().map(|old| self.interleaved.get(old).copied()).collect::<Option<_>>()?;
+        let operands: Values =
+            op.operands.iter().map(|old| self.interleaved.get(old).copied()).collect::<Option<_>>()?;
         let (ty, mut kind) = (&self.source.types[*op.results.first()?], op.kind.clone());
         match &mut kind {
             OpKind::Reshape | OpKind::Reverse { .. } | OpKind::Concatenate { .. } => {}

@@ -40,7 +40,8 @@ impl Lowering<'_, '_> {
             let exists = self.code.below(beyond, 0);
             return self.when(exists, |this| {
                 let number = this.narrowed(number, nest.blocks());
-                let tile = this.code.indices.unflatten(number, &nest.loops.iter().map(|each| each.tiles()).collect::<Dims>());
+                let tile =
+                    this.code.indices.unflatten(number, &nest.loops.iter().map(|each| each.tiles()).collect::<Dims>());
                 match nest.scatter {
                     _ if this.instance.target.is_simd() => this.in_vectors(nest, &tile),
                     Some(scatter) => this.merge_and_scatter(nest, scatter, &tile),

@@ -48,7 +48,8 @@ impl<'a, 'p> Lowering<'a, 'p> {
         let (group, column) = self.code.indices.div_mod(self.instance.thread, window.tile / nest.run);
         let first = self.code.indices.dot(&[tile[0], group], &[windows.tile, merged]);
         let column = self.code.indices.dot(&[tile[1], column], &[window.tile, nest.run]);
-        let (has_group, has_column) = (self.code.below(group, windows.tile / merged), self.code.below(column, window.size));
+        let (has_group, has_column) =
+            (self.code.below(group, windows.tile / merged), self.code.below(column, window.size));
         let (is_busy, column) =
             (self.code.and(has_group, has_column), self.code.indices.somewhere_in_runs(column, window.size, nest.run));
 

@@ -67,7 +67,8 @@ impl Lowering<'_, '_> {
     /// This thread's part of a tile, whose runs go round the threads in an order of the loops. One that does not exist
     /// has the points of some other.
     fn own_runs(&mut self, nest: &Nest, tile: &[Index], order: &[usize], run: usize) -> Vec<Run> {
-        let (sizes, threads): (Dims, _) = (order.iter().map(|&k| nest.loops[k].tile).collect(), self.instance.block_threads);
+        let (sizes, threads): (Dims, _) =
+            (order.iter().map(|&k| nest.loops[k].tile).collect(), self.instance.block_threads);
         let count = sizes.iter().product::<usize>() / run;
         let own = |first: usize| {
             let (code, number) = (&mut self.code, self.instance.thread.plus(first as i64));

@@ -71,7 +71,8 @@ impl Lowering<'_, '_> {
         let (lanes, lane, runs) = (self.instance.block_threads, self.instance.thread, each.size / nest.run);
         let run_at = |this: &mut Self, run: Index, valid: Reg| {
             let first = this.code.indices.scale(run, nest.run);
-            let point = |k| (nest.point(&mut this.code.indices, &[steps, &[first.plus(k as i64)]].concat()), Coords::new());
+            let point =
+                |k| (nest.point(&mut this.code.indices, &[steps, &[first.plus(k as i64)]].concat()), Coords::new());
             Run { points: (0..nest.run).map(point).collect(), valid }
         };
         let (always, stride) = (self.code.b.pred(true), nest.copies.max(1) * lanes);
@@ -115,7 +116,8 @@ impl Lowering<'_, '_> {
         let (lanes, lane, sides) =
             (self.instance.block_threads, self.instance.thread, [staging.order[steps.len() - 1], steps.len() - 1]);
         let wanted = sides.map(|k| self.code.indices.scale(steps[k], lanes));
-        let corner = [0, 1].map(|side| self.code.indices.clamp(wanted[side], 0, (nest.loops[sides[side]].size - lanes) as i64));
+        let corner =
+            [0, 1].map(|side| self.code.indices.clamp(wanted[side], 0, (nest.loops[sides[side]].size - lanes) as i64));
         let point = |this: &mut Self, within: [Index; 2]| {
             let mut steps = Coords::from(steps);
             (0..2).for_each(|side| steps[sides[side]] = this.code.indices.add(corner[side], within[side]));
@@ -150,7 +152,8 @@ impl Lowering<'_, '_> {
         let (b, lanes) = (&mut self.code.b, vectors.len());
         let lane = b.thread();
         for bit in (0..lanes.ilog2()).map(|log| 1 << log) {
-            let (partner, own) = (b.binary_imm(Binary::Xor, lane, bit as i64), b.binary_imm(Binary::And, lane, bit as i64));
+            let (partner, own) =
+                (b.binary_imm(Binary::Xor, lane, bit as i64), b.binary_imm(Binary::And, lane, bit as i64));
             let is_low = b.compare_imm(Direction::Eq, own, 0);
             for low in (0..lanes).filter(|low| low & bit == 0) {
                 let (first, second) = (vectors[low], vectors[low | bit]);

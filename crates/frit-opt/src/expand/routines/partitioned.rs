@@ -37,7 +37,8 @@ pub(super) fn solve<'b>([below, on, above]: [Array<'b>; 3], sides: Array<'b>) ->
         let pairs = Array::concatenate(Rows, &[x, more]).reshape(&x.resized(count, 2 * x.len(Columns)));
         pairs.split(Columns, x.len(Columns))
     };
-    let [below, on, above, sides] = [(below, 0.0), (on, 1.0), (above, 0.0), (sides, 0.0)].map(|(x, fill)| halves(x, fill));
+    let [below, on, above, sides] =
+        [(below, 0.0), (on, 1.0), (above, 0.0), (sides, 0.0)].map(|(x, fill)| halves(x, fill));
     let zero = on[0].zeros(&on[0].shape());
     let equations = [[below[0], on[0], above[0], zero, sides[0]], [zero, below[1], on[1], above[1], sides[1]]];
 
@@ -65,7 +66,8 @@ fn starts_and_end<'b>(equations: [Row<'b>; 2], run: usize) -> (Pair<'b>, Pair<'b
     }
     // The steps of a run come before the runs, so that neighbouring threads have neighbouring elements.
     let batch = equations[0][0].dim(Rows);
-    let (steps, shape) = (At(batch), |x: Array, sizes: &[usize]| [&x.shape()[..batch], sizes, &[x.len(Columns)]].concat());
+    let (steps, shape) =
+        (At(batch), |x: Array, sizes: &[usize]| [&x.shape()[..batch], sizes, &[x.len(Columns)]].concat());
     let in_runs = |x: Array<'b>| x.reshape(&shape(x, &[count / run, run])).swap(steps, Rows);
     let (factor, reduced) = eliminate(equations.map(|row| row.map(in_runs)), steps);
     let (starts, last) = starts_and_end(reduced.map(|row| row.map(|x| x.reshape(&shape(x, &[count / run])))), run);
@@ -84,20 +86,26 @@ fn eliminate<'b>(equations: [Row<'b>; 2], steps: Dim) -> (Vec<Array<'b>>, [Row<'
     let like = |k: usize| later[0][if k % 7 == 6 { 4 } else { 0 }];
     let mut carries = first.concat();
     carries.extend((0..14).map(|k| like(k).zeros(&like(k).shape())));
-    let last = iterate(&carries, |step, _| step.lt(count), |step, carries| {
-        let zero = carries[0].zeros(&carries[0].shape());
-        let old = |row: &[Array<'b>]| [row[2], row[3], row[0], row[1], zero, zero, row[4]];
-        let new = later.map(|row| row.map(|x| x.at(steps, step))).map(|[a, b, c, d, sides]| [a, b, zero, zero, c, d, sides]);
-        let mut rows = [old(&carries[..5]), old(&carries[5..10]), new[0], new[1]];
-        // In this order, the first two of either column need nothing from each other.
-        for (top, bottom, column) in [(0, 1, 0), (2, 3, 0), (0, 2, 0), (1, 3, 1), (1, 2, 1)] {
-            rotate(&mut rows, top, bottom, column);
-        }
-        // Like LAPACK, a singular system gives NaN throughout.
-        rows[2][6] = (rows[0][0].is_zero() | rows[1][1].is_zero()).spoil(rows[2][6]);
-        let factor = rows[..2].concat().into_iter().zip(&carries[10..]).map(|(x, all)| all.update(steps, step, x));
-        rows[2][2..].iter().chain(&rows[3][2..]).copied().chain(factor).collect()
-    });
+    let last = iterate(
+        &carries,
+        |step, _| step.lt(count),
+        |step, carries| {
+            let zero = carries[0].zeros(&carries[0].shape());
+            let old = |row: &[Array<'b>]| [row[2], row[3], row[0], row[1], zero, zero, row[4]];
+            let new = later
+                .map(|row| row.map(|x| x.at(steps, step)))
+                .map(|[a, b, c, d, sides]| [a, b, zero, zero, c, d, sides]);
+            let mut rows = [old(&carries[..5]), old(&carries[5..10]), new[0], new[1]];
+            // In this order, the first two of either column need nothing from each other.
+            for (top, bottom, column) in [(0, 1, 0), (2, 3, 0), (0, 2, 0), (1, 3, 1), (1, 2, 1)] {
+                rotate(&mut rows, top, bottom, column);
+            }
+            // Like LAPACK, a singular system gives NaN throughout.
+            rows[2][6] = (rows[0][0].is_zero() | rows[1][1].is_zero()).spoil(rows[2][6]);
+            let factor = rows[..2].concat().into_iter().zip(&carries[10..]).map(|(x, all)| all.update(steps, step, x));
+            rows[2][2..].iter().chain(&rows[3][2..]).copied().chain(factor).collect()
+        },
+    );
     (last[10..].into(), [0, 5].map(|first| leading(&last[first..])))
 }
 
@@ -107,7 +115,9 @@ fn substitute<'b>(factor: &[Array<'b>], start: Pair<'b>, end: Pair<'b>, steps: D
     let [.., first, second] = repeat(count, [end[0], end[1], blank, blank], |done, [c, d, first, second]| {
         let step = done.scalar(done.dtype(), count as f64 - 1.0) - done;
         let at = |k: usize| factor[k].at(steps, step);
-        let rest = |row: usize| at(row + 6) - at(row + 2) * start[0] - at(row + 3) * start[1] - at(row + 4) * c - at(row + 5) * d;
+        let rest = |row: usize| {
+            at(row + 6) - at(row + 2) * start[0] - at(row + 3) * start[1] - at(row + 4) * c - at(row + 5) * d
+        };
         let b = rest(7) / at(8);
         let a = (rest(0) - at(1) * b) / at(0);
         [a, b, first.update(steps, step, a), second.update(steps, step, b)]
@@ -122,8 +132,8 @@ fn rotate<const N: usize>(rows: &mut [[Array<'_>; N]], top: usize, bottom: usize
     let square = a.squared() + b.squared();
     let norm = (!square.eq(0.0)).select(square, 1.0).sqrt();
     let (cosine, sine) = ((!square.eq(0.0)).select(a / norm, 1.0), b / norm);
-    for k in column..N {
-        let (x, y) = (rows[top][k], rows[bottom][k]);
-        (rows[top][k], rows[bottom][k]) = (cosine.conjugate() * x + sine.conjugate() * y, cosine * y - sine * x);
+    let [upper, lower] = rows.get_disjoint_mut([top, bottom]).expect("they are two of the rows");
+    for (x, y) in upper.iter_mut().zip(lower).skip(column) {
+        (*x, *y) = (cosine.conjugate() * *x + sine.conjugate() * *y, cosine * *y - sine * *x);
     }
 }

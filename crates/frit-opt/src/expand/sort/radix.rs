@@ -53,17 +53,22 @@ pub(super) fn sort(b: &mut Builder, arrays: &[Value], ranking: Ranking) -> Value
 
             // A share ends after all lower values, and after its own value in the tiles so far.
             let (zero, last) = (b.full_like(tile.row, 0.0), b.full_like(tile.row, tiles.per_row() as f64 - 1.0));
-            let [own, so_far, totals] = [(counts, tile.number), (running, tile.number), (running, last)].map(|(table, number)| {
-                let sums = b.dynamic_slice(table, &[tile.row, number, zero], &[1, 1, VALUES]);
-                b.reshape(sums, &[VALUES])
-            });
+            let [own, so_far, totals] =
+                [(counts, tile.number), (running, tile.number), (running, last)].map(|(table, number)| {
+                    let sums = b.dynamic_slice(table, &[tile.row, number, zero], &[1, 1, VALUES]);
+                    b.reshape(sums, &[VALUES])
+                });
             let elsewhere = b.binary(BinaryOp::Subtract, totals, own);
             let up_to = running_sum(b, elsewhere, 0);
             let shifts = b.formula([up_to, totals, so_far], |[up_to, total, so_far]| [up_to - total + so_far]);
             let digits = digit.of_tile(b, staged[0], tile);
             let (shifts, places) = (pick(b, &shifts, digits)[0], b.iota(DType::I32, &[size], 0));
             let columns = b.binary(BinaryOp::Add, places, shifts);
-            sorted.iter().zip(staged).map(|(&matrix, staged)| store_each(b, matrix, staged, [tile.row, columns])).collect()
+            sorted
+                .iter()
+                .zip(staged)
+                .map(|(&matrix, staged)| store_each(b, matrix, staged, [tile.row, columns]))
+                .collect()
         })
     })
 }
