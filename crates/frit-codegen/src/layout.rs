@@ -76,7 +76,7 @@ pub enum Block {
     Given(usize),
     /// It is a [phase](crate::phases) of a kernel whose blocks have so many.
     Phase(usize),
-    /// The group is a block, and its instance is not the layout's but a tile of the fusion's [nests](crate::nest).
+    /// The group is a block, and its instance is not the layout's but a tile of the fusion's nests.
     Nests,
 }
 

@@ -18,7 +18,6 @@ mod layout;
 mod lower;
 mod machine;
 mod masks;
-mod nest;
 mod passes;
 mod phases;
 mod plan;

@@ -70,7 +70,7 @@ pub struct Strategy {
     /// A loop's kernel has costs that its body would not have on the host, and that only its code shows: barriers, and
     /// shared memory that limits its occupancy. So it may be [planned again](crate::replan).
     pub replans_loops: bool,
-    /// The thin margins of a row of so many elements are [nests](crate::nest) of their own, so that its interior needs
+    /// The thin margins of a row of so many elements are nests of their own, so that its interior needs
     /// no clamps.
     pub least_peeled_row: usize,
     /// The most elements that a thread holds in registers of a value that is distributed over lanes.

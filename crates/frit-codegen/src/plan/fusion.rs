@@ -12,7 +12,7 @@ use super::tally::{OuterRead, Tallier, Tally};
 use crate::access::Update;
 use crate::graph::Graph;
 use crate::layout::{AXES, Block, Layout};
-use crate::nest::Nests;
+use crate::plan::nest::Nests;
 use crate::stage::Stage;
 
 pub struct Member<'p> {

@@ -9,6 +9,7 @@ pub mod estimate;
 mod fusion;
 pub mod labels;
 mod matmuls;
+pub mod nest;
 pub mod phases;
 mod print;
 pub mod remarks;
@@ -29,8 +30,8 @@ use crate::Options;
 use crate::access::Update;
 use crate::graph::{Graph, is_view};
 use crate::layout::MAX_SLOTS;
+use crate::machine;
 use crate::stage::{self, Stage};
-use crate::{machine, nest};
 
 /// Kernels are not merged past this many instructions, and a loop with more than the second number stays on the host.
 /// With many live values, `ptxas` takes about a second for the first, and tens of seconds for the second.

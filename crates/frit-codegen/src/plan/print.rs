@@ -10,7 +10,7 @@ use frit_ir::text::listed;
 
 use super::{Fusion, Host, Node, Plan};
 use crate::layout::Block;
-use crate::nest::{Nest, Nests};
+use crate::plan::nest::{Nest, Nests};
 use crate::stage::Stage;
 use crate::stage::print::{Printer, line};
 

@@ -1,4 +1,4 @@
-//! A kernel of [loop nests](crate::nest). Each block finds its nest and its tile from its number.
+//! A kernel of [loop nests](crate::plan::nest). Each block finds its nest and its tile from its number.
 
 mod scatter;
 mod threads;
@@ -10,7 +10,7 @@ use frit_types::Dims;
 use super::Lowering;
 use super::flow::Flow;
 use crate::index::{Coords, Index};
-use crate::nest::{Nest, Nests};
+use crate::plan::nest::{Nest, Nests};
 
 /// The points that a thread takes together, each with its place in the tile, and whether they exist.
 struct Run {

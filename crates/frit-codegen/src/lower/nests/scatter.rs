@@ -1,4 +1,4 @@
-//! The updates of a [scatter's nest](crate::nest::Scatter).
+//! The updates of a [scatter's nest](crate::plan::nest::Scatter).
 
 use frit_kernel::{Binary, Reg, Unary};
 use frit_types::Direction;
@@ -9,7 +9,7 @@ use crate::index::{Coords, Index};
 use crate::lower::Lowering;
 use crate::lower::flow::Flow;
 use crate::lower::memref::MemRef;
-use crate::nest::{Nest, Scatter};
+use crate::plan::nest::{Nest, Scatter};
 use crate::stage::Stage;
 
 impl<'a, 'p> Lowering<'a, 'p> {

@@ -9,7 +9,7 @@ use crate::index::{Coords, Index};
 use crate::lower::Lowering;
 use crate::lower::flow::Flow;
 use crate::lower::memref::MemRef;
-use crate::nest::{Nest, Staging};
+use crate::plan::nest::{Nest, Staging};
 
 /// Shared memory has so many bytes in a bank.
 const BANK_BYTES: usize = 4;

@@ -7,7 +7,7 @@ use super::Run;
 use crate::index::{Coords, Index};
 use crate::lower::Lowering;
 use crate::lower::flow::Flow;
-use crate::nest::{Nest, Staging};
+use crate::plan::nest::{Nest, Staging};
 
 /// The loads that may leave a nest's inner loops.
 const HOISTED_LOADS: usize = 8;
