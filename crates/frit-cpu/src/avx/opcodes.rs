@@ -137,8 +137,8 @@ macro_rules! setters {
 }
 
 impl Code {
-    setters!(prefix: Prefix, opcode: u8, evex_w: bool, length: u8, digit: u8, shape: Shape, effect: Effect, class: Class);
-    setters!(form: Form, zeroes: bool, reads: u8, commutes: bool, immediate: Immediate);
+    setters!(prefix: Prefix, opcode: u8, evex_w: bool, length: u8, digit: u8, shape: Shape, effect: Effect);
+    setters!(class: Class, form: Form, zeroes: bool, reads: u8, commutes: bool, immediate: Immediate);
 
     pub const fn w(self, w: bool) -> Self {
         Self { w, evex_w: w, ..self }

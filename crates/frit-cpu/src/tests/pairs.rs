@@ -71,6 +71,22 @@ fn pairs_leave_no_thread_idle() {
 }
 
 #[test]
+fn blocks_that_skip_the_work_of_others_stay_single() {
+    let mut case = Case::new(LANES);
+    let (owners, out) = (case.buffer(Cell::I32, (0..100).map(|i| i % 4)), case.output(Cell::I32, 4 * LANES));
+    let b = &mut case.b;
+    let (block, i, iterations) = (b.block(), instance(b), b.int(Ty::I32, 100));
+    count_to(b, iterations, |b, iteration| {
+        let owner = load(b, owners, iteration);
+        let is_own = b.compare(Direction::Eq, owner, block);
+        b.when(is_own, |b| store(b, out, i, iteration));
+    });
+    let ready = case.finish(4 * LANES);
+    ready.check_with_pairs();
+    assert_eq!(chosen_lanes(&ready, 1), LANES);
+}
+
+#[test]
 fn atomics_keep_their_order() {
     let mut case = Case::new(LANES);
     let (sums, i) = (case.output(Cell::I32, 640), instance(&mut case.b));

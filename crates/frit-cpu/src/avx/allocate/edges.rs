@@ -22,9 +22,14 @@ impl Allocator<'_> {
     pub fn reconcile(&self, from: usize, edge: &Edge) -> Vec<Step> {
         let (exit, entry) = (&self.exits[from], &self.entries[edge.to]);
         let passed = self.program.blocks[edge.to].params.iter().copied().zip(edge.args.iter().copied());
-        // A value that is at home on both sides needs nothing.
-        let arriving = entry.taken().map(|register| entry.value(register));
-        let leaving = exit.taken().map(|register| exit.value(register)).filter(|&value| entry.find(value).is_none());
+        // A value that is at home on both sides needs nothing. Nor does one that stays in its register, as most do.
+        let staying = exit.agrees_with(entry);
+        let arriving = entry.taken().without(staying).map(|register| entry.value(register));
+        let leaving = exit
+            .taken()
+            .without(staying)
+            .map(|register| exit.value(register))
+            .filter(|&value| entry.find(value).is_none());
         let through = arriving.chain(leaving).filter(|&value| self.lifetimes.enters(value, edge.to));
 
         let mut moves = Class::ALL.map(|_| vec![]);

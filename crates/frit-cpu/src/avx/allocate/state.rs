@@ -108,6 +108,16 @@ impl State {
         self.taken().find(|&register| self.value(register) == value)
     }
 
+    /// The registers that already hold what `later` wants of them.
+    pub fn agrees_with(&self, later: &Self) -> Registers {
+        let mut agreeing = Registers::default();
+        let candidates = Registers(self.taken.0 & later.taken.0 & (self.saved.0 | !later.saved.0));
+        candidates
+            .filter(|&register| self.value(register) == later.value(register))
+            .for_each(|register| agreeing.insert(register));
+        agreeing
+    }
+
     pub fn is_saved(&self, register: Register) -> bool {
         self.saved.contains(register)
     }
