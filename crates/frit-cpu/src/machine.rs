@@ -59,7 +59,12 @@ impl Isa {
         self > Self::Sse
     }
 
-    /// Whether one instruction can access those of a run of cells that a mask picks.
+    /// Whether loads can have masks too, and an access under one costs no more than another.
+    pub fn masks_freely(self) -> bool {
+        self == Self::Avx512
+    }
+
+    /// Whether one instruction can store those of a run of cells that a mask picks.
     pub fn can_mask(self, cell: Cell) -> bool {
         match self {
             Self::Sse => false,

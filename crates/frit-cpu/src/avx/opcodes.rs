@@ -391,6 +391,11 @@ pub fn vpmovzx(cell: Cell, format: Format) -> Code {
     if cell == Cell::U8 { VPMOVZXBD } else { VPMOVZXWD }.at(format).reads((cell.bytes() * format.lanes()) as u8)
 }
 
+/// The same with signs.
+pub fn vpmovsx(cell: Cell, format: Format) -> Code {
+    vpmovzx(cell, format).opcode(if cell == Cell::U8 { 0x21 } else { 0x23 })
+}
+
 /// An operation on 32-bit lanes, and the same on 64-bit ones.
 pub struct Pair(Code, Code);
 
@@ -446,7 +451,6 @@ pub const VBLENDVPS: Code = vex_only(M3A, 0x4a);
 pub const VPBLENDD: Code = vex_only(M3A, 0x02);
 pub const VMOVAPS: Code = float(0x28);
 pub const VMOVMSKPS: Code = float(0x50).form(Form::Vex).class(Class::General).reads(0);
-pub const VMASKMOVPS_LOAD: Code = vex_only(M38, 0x2c);
 pub const VMASKMOVPS_STORE: Code = vex_only(M38, 0x2e).storing();
 pub const VMOVD_FROM_GENERAL: Code = packed(M0F, 0x6e).xmm();
 pub const VMOVD_TO_GENERAL: Code = packed(M0F, 0x7e).xmm().shape(Shape::Extract).class(Class::General);
@@ -471,6 +475,8 @@ pub const VCVTPH2PS: Code = packed(M38, 0x13);
 /// Rounds to nearest even.
 pub const VCVTPS2PH: Code = packed(M3A, 0x1d).shape(Shape::Extract).byte(0);
 pub const VPINSRD: Code = packed(M3A, 0x22).xmm();
+pub const VPINSRB: Code = VPINSRD.opcode(0x20).reads(1);
+pub const VPINSRW: Code = packed(M0F, 0xc4).xmm().reads(2);
 pub const VINSERTPS: Code = packed(M3A, 0x21).xmm().reads(4);
 pub const VUNPCKLPD: Code = packed(M0F, 0x14).xmm().evex_w(true);
 
@@ -497,6 +503,8 @@ pub const VPLZCNT: Pair = Pair::by_w(evex(M38, 0x44));
 pub const VPROL: Pair = Pair::by_w(shift(1).form(Form::Evex));
 /// Picks words from the first two operands by the third.
 pub const VPERMT2PS: Code = evex(M38, 0x7f).shape(Shape::Tied);
+pub const VPERMT2B: Code = VPERMT2PS.opcode(0x7d);
+pub const VMOVDQU8_LOAD: Code = evex(M0F, 0x6f).prefix(Prefix::F2).masked();
 pub const VPERMB: Code = evex(M38, 0x8d);
 pub const VMOVDQU8_STORE: Code = evex(M0F, 0x7f).prefix(Prefix::F2).storing();
 pub const VPMOVQD: Code = evex(M38, 0x35).prefix(Prefix::F3).shape(Shape::Extract);

@@ -13,7 +13,6 @@ use smallvec::smallvec;
 use super::Emitter;
 use crate::analysis::Pattern;
 use crate::lanes::{LANES, LaneSet};
-use crate::machine::Isa;
 use crate::vector::{Access, Block, Edge, I32, Location, MASK, Op, Value};
 
 /// Where the cells of a memory lie. Local memory interleaves the lanes, so that a uniform index reaches a vector.
@@ -148,7 +147,7 @@ impl Emitter<'_> {
 
     /// The active lanes, if they may be too few and an access under their mask costs no more than another.
     pub fn free_mask(&self, address: Address, pattern: Pattern) -> Option<Value> {
-        self.mask.vector.filter(|_| self.machine.isa == Isa::Avx512 && self.can_mask(address, pattern))
+        self.mask.vector.filter(|_| self.machine.isa.masks_freely() && self.can_mask(address, pattern))
     }
 
     /// An access of the lanes of `mask`, or without one of `lanes`.

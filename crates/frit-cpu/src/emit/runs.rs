@@ -9,11 +9,12 @@ use frit_types::Direction;
 use smallvec::smallvec;
 
 use super::Emitter;
-use crate::lanes::LaneSet;
+use crate::lanes::{LaneSet, MAX_LANES};
 use crate::machine::Isa;
 use crate::vector::{Access, Edge, I32, MASK, Op, Value};
 
-/// The most windows that a load may be expected to take. A gather of 16 lanes has about the instructions of two.
+/// The most windows that a load of 16 lanes may be expected to take: their gather has about the instructions of two.
+/// A slow path may take twice as many, since it would otherwise loop over the lanes.
 const MOST_WINDOWS: f64 = 1.6;
 /// A memory of up to so many windows is read whole, with no loop.
 const TABLE_WINDOWS: usize = 2;
@@ -34,19 +35,19 @@ impl Emitter<'_> {
         self.can_use_windows(address) && (1..=TABLE_WINDOWS * self.machine.lanes).contains(&cells)
     }
 
-    /// Whether a load is best done by windows. If its guess has failed, it would otherwise be a loop over the lanes.
+    /// Whether a load is best done by windows.
     pub fn suits_windows(&self, address: Address, is_cold: bool) -> bool {
         let (lanes, cells) = (self.machine.lanes as f64, self.kernel.mems[address.mem].cells);
         let is_near = self.analysis.trend(address.index).is_some_and(|trend| {
             let windows = ((trend.spread as f64 + 1.0) / lanes).max(1.0) + (lanes - 1.0) / trend.period as f64;
-            windows <= MOST_WINDOWS * if is_cold { 2.0 } else { lanes / 16.0 }
+            windows <= MOST_WINDOWS * if is_cold { 2.0 } else { lanes / MAX_LANES as f64 }
         });
         is_near && self.can_use_windows(address) && cells >= self.machine.lanes
     }
 
     pub fn suits_runs(&self, address: Address) -> bool {
         let is_run = self.analysis.trend(address.index).is_some_and(|trend| trend.step == Some(1));
-        is_run && self.machine.isa == Isa::Avx512 && self.is_plain_array(address)
+        is_run && self.machine.isa.masks_freely() && self.is_plain_array(address)
     }
 
     /// The number of each lane's cell in its memory.

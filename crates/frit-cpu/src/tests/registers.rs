@@ -9,9 +9,9 @@ use crate::{avx, emit};
 
 const TERMS: usize = 20;
 
-fn stack_accesses(ready: &Ready) -> Vec<usize> {
+fn stack_accesses(isa: Isa, ready: &Ready) -> Vec<usize> {
     ready.check();
-    avx::stack_accesses(&emit::function(&ready.kernel, Machine { isa: Isa::Avx2, lanes: LANES }, false))
+    avx::stack_accesses(&emit::function(&ready.kernel, Machine { isa, lanes: LANES }, false))
 }
 
 fn floats(count: usize) -> impl Iterator<Item = u64> {
@@ -50,17 +50,24 @@ fn product(rows: usize, vectors: usize, idle: usize, column: fn(&mut Builder, Re
 #[test]
 fn twelve_sums_stay_in_registers() {
     for (rows, vectors) in [(12, 1), (6, 2), (4, 3)] {
-        assert_eq!(stack_accesses(&product(rows, vectors, 0, |_, index| index)), [0], "{rows} by {vectors}");
+        assert_eq!(stack_accesses(Isa::Avx2, &product(rows, vectors, 0, |_, index| index)), [0], "{rows} by {vectors}");
     }
 }
 
 #[test]
+fn twice_as_many_do_with_avx512() {
+    let ready = product(8, 3, 0, |_, index| index);
+    assert_eq!(stack_accesses(Isa::Avx512, &ready), [0]);
+    assert_ne!(stack_accesses(Isa::Avx2, &ready), [0]);
+}
+
+#[test]
 fn values_that_pass_through_a_loop_wait_outside() {
-    assert_eq!(stack_accesses(&product(6, 2, 30, |_, index| index)), [0]);
+    assert_eq!(stack_accesses(Isa::Avx2, &product(6, 2, 30, |_, index| index)), [0]);
 }
 
 #[test]
 fn a_slow_path_spills_only_for_itself() {
     let clamped = product(6, 2, 0, |b, index| b.binary_imm(Binary::Min, index, 100));
-    assert_eq!(stack_accesses(&clamped), [0]);
+    assert_eq!(stack_accesses(Isa::Avx2, &clamped), [0]);
 }

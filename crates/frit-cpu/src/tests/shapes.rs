@@ -131,7 +131,7 @@ fn accesses_in_runs_and_strides() {
             let mut case = Case::new(lanes);
             let (x, thread) = (case.buffer(cell, ramp(cell.ty(), 900)), case.b.thread());
             let [own, before] = [Binary::URem, Binary::UDiv].map(|op| case.b.binary_imm(op, thread, run));
-            for (step, stride) in (-1..4).flat_map(|step| [-9, -1, 0, 1, 2, 5, 40].map(|stride| (step, stride))) {
+            for (step, stride) in (-1..4).flat_map(|step| [-9, -1, 0, 1, 2, 5, 17, 40].map(|stride| (step, stride))) {
                 let (packed, spread, b) = (case.output(cell, lanes), case.output(cell, 900), &mut case.b);
                 let (within, start) = (b.binary_imm(Binary::Mul, own, step), b.binary_imm(Binary::Mul, before, stride));
                 let index = b.binary(Binary::Add, start, within);
@@ -194,6 +194,29 @@ fn long_rows_and_small_tables_need_no_gather() {
     let is_gather = |line: &str| line.contains("load") && line.contains("<<");
     for (shape, gathers) in [((6, 40), false), ((4, 4), false), ((30, 3), true)] {
         assert_eq!(code(shape).lines().any(is_gather), gathers, "{}", code(shape));
+    }
+}
+
+/// Only some of these shifts and masks do what a load with signs does, or what a store does anyway.
+#[test]
+fn narrow_cells_with_and_without_signs() {
+    for (lanes, cell) in at_each_width([Cell::U8, Cell::U16]) {
+        let mut case = Case::new(lanes);
+        let (x, i) = (case.buffer(cell, (0..64).map(|i| i * 0x1357)), instance(&mut case.b));
+        let loaded = load(&mut case.b, x, i);
+        let shifts = [(24, 24), (16, 16), (25, 25), (17, 17), (24, 16), (16, 24)].map(|(left, right)| {
+            let raised = case.b.binary_imm(Binary::Shl, loaded, left);
+            case.b.binary_imm(Binary::SShr, raised, right)
+        });
+        let tripled = case.b.binary_imm(Binary::Mul, loaded, 3);
+        let masks = [0x7f, 0xff, 0x7fff, 0xffff].map(|mask| case.b.binary_imm(Binary::And, tripled, mask));
+        store(&mut case.b, x, i, tripled);
+        for value in shifts.into_iter().chain(masks) {
+            for out in [Cell::U8, Cell::U16, Cell::I32].map(|cell| case.output(cell, 64)) {
+                store(&mut case.b, out, i, value);
+            }
+        }
+        case.finish(64).check_with_pairs();
     }
 }
 

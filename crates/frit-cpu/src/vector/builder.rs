@@ -1,4 +1,4 @@
-//! Writes a function from top to bottom, one block at a time. It folds what addresses are made of, and no more.
+//! Writes a function from top to bottom, one block at a time. It folds only what addresses and stores are made of.
 
 use std::array;
 use std::ops::Deref;
@@ -202,7 +202,29 @@ impl Builder {
         self.push(Op::Load(cell, location), Type::scalar(cell.ty()))
     }
 
+    /// A value with the same bits in a cell. It goes without the spreading of a sign, or the clearing of high bits.
+    fn truncated(&self, cell: Cell, value: Value) -> Value {
+        let kept = 8 * cell.bytes() as u64;
+        match self.op(value) {
+            Op::Binary(Binary::And, a, mask)
+                if self.as_constant(mask).is_some_and(|mask| u64::from(mask.trailing_ones()) >= kept) =>
+            {
+                a
+            }
+            Op::Binary(Binary::SShr, raised, count)
+                if let (Op::Binary(Binary::Shl, a, first), Some(count)) =
+                    (self.op(raised), self.as_constant(count))
+                    && self.as_constant(first) == Some(count)
+                    && count.saturating_add(kept) <= cell.ty().bits().into() =>
+            {
+                a
+            }
+            _ => value,
+        }
+    }
+
     pub fn store(&mut self, cell: Cell, location: Location, value: Value) {
+        let value = self.truncated(cell, value);
         self.function.nodes.push(Node { op: Op::Store(cell, location, value), ty: None });
     }
 
@@ -212,7 +234,7 @@ impl Builder {
     }
 
     pub fn store_lanes(&mut self, access: Access, value: Value) {
-        let id = self.function.accesses.push(access);
+        let (value, id) = (self.truncated(access.cell, value), self.function.accesses.push(access));
         self.function.nodes.push(Node { op: Op::StoreLanes(id, value), ty: None });
     }
 }

@@ -151,7 +151,10 @@ fn is_well_typed(function: &Function, value: Value) -> bool {
         Op::Mask(bits) => of(bits) == I32 && ty == MASK,
         Op::Frame(start) => start < function.frame_bytes && ty == I64,
         Op::Load(cell, location) => of(location.pointer) == I64 && ty == Type::scalar(cell.ty()),
-        Op::LoadLanes(id) => is_access(function, &function.accesses[id], ty),
+        Op::LoadLanes(id) => {
+            let access = &function.accesses[id];
+            is_access(function, access, ty) && (access.mask.is_none() || function.machine.isa.masks_freely())
+        }
         Op::FetchAdd(pointer, addend) => is_word && [pointer, addend].map(of) == [I64, ty],
         Op::CompareExchange { pointer, expected, new } => is_word && [pointer, expected, new].map(of) == [I64, ty, ty],
     }

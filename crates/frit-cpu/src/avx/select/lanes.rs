@@ -48,7 +48,9 @@ impl Selector<'_> {
         mut lane: impl FnMut(&mut Self, usize) -> Option<Operand<Virtual>>,
     ) -> Virtual {
         if self.is_avx512() {
-            return self.assemble_by_quarters(format, lane);
+            return self.by_quarters(format, |this, quarter, index, place| {
+                lane(this, index).map_or(quarter, |scalar| this.insert(format.resized(XMM), quarter, scalar, place))
+            });
         }
         // A broadcast from memory is only a load, and any vector unit can blend. Inserting would need the shuffle unit.
         let mut vector = None;
@@ -64,20 +66,19 @@ impl Selector<'_> {
         vector.unwrap_or_else(|| self.repeated(format, 0))
     }
 
-    /// Each blend would take a mask register, and wait for all those before it.
-    fn assemble_by_quarters(
+    /// Builds a vector from pieces of 128 bits, since each blend would take a mask register. A piece starts as zeros,
+    /// and `insert` takes it, a lane's number in the vector, and that in the piece.
+    pub fn by_quarters(
         &mut self,
         format: Format,
-        mut lane: impl FnMut(&mut Self, usize) -> Option<Operand<Virtual>>,
+        mut insert: impl FnMut(&mut Self, Virtual, usize, usize) -> Virtual,
     ) -> Virtual {
         let (short, zero) = (format.resized(XMM), self.repeated(format, 0));
         let mut vector = zero;
         for quarter in 0..format.bytes / XMM {
             let mut lanes = zero;
             for index in 0..short.lanes() {
-                if let Some(scalar) = lane(self, quarter * short.lanes() + index) {
-                    lanes = self.insert(short, lanes, scalar, index);
-                }
+                lanes = insert(self, lanes, quarter * short.lanes() + index, index);
             }
             if quarter == 0 {
                 vector = lanes;

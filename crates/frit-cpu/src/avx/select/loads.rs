@@ -83,12 +83,11 @@ impl Selector<'_> {
                 }
                 _ => {}
             }
-            this.load_words(access, format, lanes.start).unwrap_or_else(|| {
-                this.assemble(format, |this, lane| {
-                    let address = this.lane_address(access, lanes.start + lane)?;
-                    Some(if cell.bytes() < 4 { Register(this.load_cell(cell, address)) } else { Memory(address) })
-                })
-            })
+            match this.load_bytes(access, format).or_else(|| this.load_words(access, format, lanes.start)) {
+                Some(vector) => vector,
+                None if cell.bytes() < 4 => this.assemble_narrow(access, format),
+                None => this.assemble(format, |this, lane| this.lane_address(access, lanes.start + lane).map(Memory)),
+            }
         })
     }
 
@@ -97,10 +96,6 @@ impl Selector<'_> {
             (true, None) => vpmovzx(access.cell, format),
             (true, Some(_)) => vpmovzx(access.cell, format).masked(),
             (false, None) => vmov_load(format.bytes),
-            (false, Some(mask)) if !self.is_avx512() => {
-                let address = self.address(access.pointer, offset);
-                return self.produce(VMASKMOVPS_LOAD, [Register(mask), Memory(address), Absent]);
-            }
             (false, Some(_)) => vmov_masked(format),
         };
         let address = self.address(access.pointer, offset);

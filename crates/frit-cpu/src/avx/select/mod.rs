@@ -10,6 +10,7 @@ mod lanes;
 mod loads;
 mod masks;
 mod memory;
+mod narrow;
 mod runs;
 mod scalar;
 mod stores;
@@ -51,6 +52,7 @@ pub fn instructions(function: &Function) -> Program {
         constants: FxHashMap::default(),
         computed: FxHashMap::default(),
         long_masks: FxHashMap::default(),
+        signed_loads: FxHashMap::default(),
         loaded: None,
         insts: vec![],
     };
@@ -71,6 +73,8 @@ struct Selector<'a> {
     computed: FxHashMap<Inst, Virtual>,
     /// The masks of two parts that each joined mask was made of, so that splitting it again is free.
     long_masks: FxHashMap<Virtual, Parts>,
+    /// What loads of narrow cells would give with signs.
+    signed_loads: FxHashMap<Value, Virtual>,
     /// The latest load, until something is stored.
     loaded: Option<(Value, Address<Virtual>)>,
     insts: Vec<Inst>,
@@ -138,6 +142,7 @@ impl Selector<'_> {
             Op::Binary(op, a, b) if ty == ir::MASK => self.combine_masks(op, self.whole(a), self.whole(b)),
             Op::Binary(Binary::Add, a, b) if format.is_general() => self.add(format, a, b),
             Op::Binary(op, a, b) if format.is_general() => self.scalar(op, format, self.whole(a), self.whole(b)),
+            Op::Binary(Binary::SShr, a, b) if let Some(loaded) = self.signed_load(a, b) => return loaded,
             Op::Binary(Binary::Or, a, b) if let Some(rotated) = self.rotation(a, b) => return rotated,
             Op::Binary(op, a, b) => return self.map([a, b], |this, [a, b]| this.binary(op, format, a, b)),
             Op::Compare(comparison) if ty.is_vector => self.compare_vectors(comparison),
@@ -159,7 +164,10 @@ impl Selector<'_> {
 
             Op::Frame(_) | Op::FetchAdd(..) | Op::CompareExchange { .. } => self.frame_or_atomic(op, result),
             Op::Load(cell, location) => self.load(cell, location, result),
-            Op::LoadLanes(id) => return self.load_lanes(&function.accesses[id]),
+            Op::LoadLanes(id) => {
+                self.offer_signs(&function.accesses[id], result);
+                return self.load_lanes(&function.accesses[id]);
+            }
         };
         [single; 2]
     }

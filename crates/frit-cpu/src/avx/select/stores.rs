@@ -111,8 +111,7 @@ impl Selector<'_> {
                 }
             }
             let (code, placed, mask) = if bytes < 4 {
-                let indices = self
-                    .constant(Class::Vector, array::from_fn(|word| u64::from_le_bytes(sources.as_chunks().0[word])));
+                let indices = self.byte_table(sources);
                 (VMOVDQU8_STORE.at(format), self.apply(VPERMB.at(format), [indices, vector]), written)
             } else {
                 let placed =
