@@ -166,9 +166,13 @@ def test_an_epilogue_keeps_nan_and_infinities(dtype):
 
 
 def test_small_and_skinny_products_are_kernels():
-    for shapes in [((24, 24), (24, 24)), ((8192, 8192), (8192, 4)), ((1 << 16, 6, 6), (1 << 16, 6, 6))]:
+    for shapes in [((24, 24), (24, 24)), ((8192, 8192), (8192, 1)), ((1 << 16, 6, 6), (1 << 16, 6, 6))]:
         assert not calls(frit.explain(jnp.matmul, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)))
-    assert not calls(frit.explain(jnp.matmul, *operands("int32", (M, K), (K, N))))
+    skinny = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((8192, 8192), (8192, 4))]
+    assert not calls(frit.explain(lambda a, b: jnp.exp(a) @ b, *skinny))
+    # The CPU's library takes more: a skinny product of what is in memory anyway, and `int32`.
+    for args in (skinny, operands("int32", (M, K), (K, N))):
+        assert bool(calls(frit.explain(jnp.matmul, *args))) == (jax.devices()[0].device_kind == "cpu")
     off = jax.jit(jnp.matmul, compiler_options={"frit_libraries": "off"})
     assert not calls(frit.explain(off, *operands("float32", (M, K), (K, N))))
 

@@ -92,7 +92,7 @@ fn pays(offer: &Offer, problem: &Problem, in_loop: bool, target: &Target) -> boo
             return sized.order() >= least;
         }
         (_, Problem::Routine(_)) => return false,
-        (_, Problem::Matmul(matmul))
+        (Offer::Matmuls { library: Library::CuBlasLt, .. }, Problem::Matmul(matmul))
             if matmul.right.is_narrow() && target.architecture.capability() < Some(FP8_FROM) =>
         {
             return false;

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use faer::{Mat, c64};
+use frit_workers::Threads;
 
+use crate::householder::norm;
 use crate::matmuls::{add_matmul, plain};
 use crate::number::{Number, normalise};
-use crate::reflectors::norm;
 use crate::schur::{isolate, mix_columns, restore_rows, triangulate};
-use crate::threads::Threads;
 
 /// Bounds on the balancing: its rounds, and its factors as a power of two.
 const MAX_ROUNDS: usize = 64;
@@ -24,10 +24,10 @@ pub(crate) struct Eigen {
 }
 
 pub(crate) fn eig<T: Number>(mut a: Mat<T>, wanted: [bool; 2], threads: Threads) -> Option<Eigen> {
-    let (n, mut scale) = (a.nrows(), normalise(&mut a)?);
+    let (n, mut scale) = (a.nrows(), normalise(a.as_mut())?);
     let (order, square) = isolate(&mut a);
     let factors = balance(&mut a, square);
-    scale *= normalise(&mut a)?;
+    scale *= normalise(a.as_mut())?;
     let z = triangulate(&mut a, wanted.contains(&true), threads)?;
     let [mut t, mut z] = [a, z].map(|x| Mat::from_fn(x.nrows(), n, |i, j| x[(i, j)].wide()));
     split_pairs(&mut t, &mut z);

@@ -1,35 +1,37 @@
-//! Linear algebra, convolutions and FFTs in the host's memory.
+//! Linear algebra and FFTs in the host's memory.
 //!
 //! Each function here does what the LAPACK routine that it names does, to one column-major matrix, and writes the
 //! results as bytes. One that returns `false` has failed, and its results mean nothing. Matmuls, triangular solves and
-//! the Hermitian eigenproblem are faer's. The rest is built on its matmuls, because faer's forms differ from LAPACK's:
-//! it divides by a zero pivot, has other reflectors, gives out no Schur form, and errs in singular values of low rank.
+//! large Hermitian eigenproblems are faer's. The rest is built on its matmuls, because faer's forms differ from
+//! LAPACK's: it divides by a zero pivot, has other reflectors, gives out no Schur form, and errs in singular values of
+//! low rank.
 //!
 //! faer and rustfft are generic, and slow to compile. So nothing public here is generic over numbers, as few types as
-//! possible are instantiated, and the crate depends on no other part of Frit.
+//! possible are instantiated, and the crate knows none of Frit's types.
 
-mod convolution;
+pub mod batched;
 mod eig;
 mod eigh;
 mod elimination;
 mod fft;
+mod householder;
+mod interleave;
 mod matmuls;
 mod number;
-mod real;
+mod padded;
 mod reflectors;
+mod rotation;
 mod schur;
 mod svd;
-mod threads;
 
-use faer::{Mat, c64};
+use faer::c64;
+use frit_workers::Threads;
 
-pub use crate::convolution::{Axis, Geometry};
 pub use crate::fft::Transform;
-pub use crate::matmuls::{Matrices, Solve};
+pub use crate::matmuls::Solve;
 use crate::number::Number;
 pub use crate::number::{Element, Matrix};
-pub use crate::real::Real;
-pub use crate::threads::{Threads, share};
+use crate::padded::Padded;
 
 /// Evaluates an expression with `T` as the type in which an element type is computed. That is double precision, but
 /// for real numbers that are `quick`.
@@ -57,8 +59,8 @@ macro_rules! computed {
 pub fn cholesky(a: Matrix, factor: &mut [u8], threads: Threads) -> bool {
     computed!(quick a.element, {
         let mut l = a.load::<T>();
-        let is_definite = elimination::cholesky(l.as_mut(), threads);
-        a.element.store(&l, factor);
+        let is_definite = elimination::cholesky(&mut l, threads);
+        a.element.store(l.view(), factor);
         is_definite
     })
 }
@@ -68,8 +70,8 @@ pub fn lu(a: Matrix, factors: &mut [u8], pivots: &mut [u8], threads: Threads) {
     let mut rows = vec![0; a.rows.min(a.columns)];
     computed!(quick a.element, {
         let mut both = a.load::<T>();
-        elimination::lu(both.as_mut(), &mut rows, threads);
-        a.element.store(&both, factors);
+        elimination::lu(&mut both, &mut rows, threads);
+        a.element.store(both.view(), factors);
     });
     number::store_indices(&rows, pivots);
 }
@@ -80,10 +82,10 @@ pub fn triangular_solve(a: Matrix, b: Matrix, how: Solve, solutions: &mut [u8], 
         let mut x = b.load::<T>();
         // With few right-hand sides, a copy of the matrix would take longer than the solve.
         match a.view::<T>() {
-            Some(a) => matmuls::solve(a, x.as_mut(), how, threads),
-            None => matmuls::solve(a.load::<T>().as_ref(), x.as_mut(), how, threads),
+            Some(a) => matmuls::solve(a, x.view_mut(), how, threads),
+            None => matmuls::solve(a.load::<T>().view(), x.view_mut(), how, threads),
         }
-        a.element.store(&x, solutions);
+        a.element.store(x.view(), solutions);
     });
 }
 
@@ -109,25 +111,25 @@ pub fn tridiagonal(a: Matrix, packed: &mut [u8], taus: &mut [u8], threads: Threa
     computed!(a.element, reduce::<T>(a, packed, taus, |a| reflectors::tridiagonal(a, threads)));
 }
 
-fn reduce<T: Number>(a: Matrix, packed: &mut [u8], taus: &mut [u8], run: impl FnOnce(&mut Mat<T>) -> Vec<T>) {
+fn reduce<T: Number>(a: Matrix, packed: &mut [u8], taus: &mut [u8], run: impl FnOnce(&mut Padded<T>) -> Vec<T>) {
     let mut reduced = a.load::<T>();
     a.element.store_vector(&run(&mut reduced), taus);
-    a.element.store(&reduced, packed);
+    a.element.store(reduced.view(), packed);
 }
 
 /// `orgqr` or `ungqr`, with the taus as one column.
 pub fn householder_product(packed: Matrix, taus: Matrix, q: &mut [u8], threads: Threads) {
     computed!(packed.element, {
-        let product = reflectors::product(packed.load::<T>().as_ref(), taus.load().col_as_slice(0), threads);
-        packed.element.store(&product, q);
+        let product = reflectors::product(&packed.load::<T>(), taus.load().column(0), threads);
+        packed.element.store(product.view(), q);
     });
 }
 
 /// `syevd` or `heevd` of the lower triangle.
-pub fn eigh(a: Matrix, vectors: &mut [u8], values: &mut [u8]) -> bool {
+pub fn eigh(a: Matrix, vectors: &mut [u8], values: &mut [u8], threads: Threads) -> bool {
     computed!(a.element, {
-        let Some((v, w)) = eigh::eigh(a.load::<T>()) else { return false };
-        a.element.store(&v, vectors);
+        let Some((v, w)) = eigh::eigh(a.load::<T>(), a.element.rounding(), threads) else { return false };
+        a.element.store(v.view(), vectors);
         a.element.part().store_vector(&w, values);
     });
     true
@@ -138,11 +140,11 @@ pub fn svd(a: Matrix, values: &mut [u8], vectors: Option<[&mut [u8]; 2]>, thread
     let count = |bytes: &[u8], length: usize| bytes.len() / a.element.bytes() / length;
     let counts = vectors.as_ref().map(|[u, vh]| [count(u, a.rows), count(vh, a.columns)]);
     computed!(a.element, {
-        let Some((s, found)) = svd::svd(a.load::<T>(), counts, threads) else { return false };
+        let Some((s, found)) = svd::svd(a.load::<T>(), counts, a.element.rounding(), threads) else { return false };
         a.element.part().store_vector(&s, values);
         if let Some(([u, v], [u_bytes, vh_bytes])) = found.zip(vectors) {
-            a.element.store(&u, u_bytes);
-            a.element.store(&svd::adjoint_of(&v), vh_bytes);
+            a.element.store(u.view(), u_bytes);
+            a.element.store(svd::adjoint_of(&v).view(), vh_bytes);
         }
     });
     true
@@ -151,9 +153,9 @@ pub fn svd(a: Matrix, values: &mut [u8], vectors: Option<[&mut [u8]; 2]>, thread
 /// `gees`, without sorting.
 pub fn schur(a: Matrix, form: &mut [u8], vectors: &mut [u8], threads: Threads) -> bool {
     computed!(a.element, {
-        let Some([t, z]) = schur::schur(a.load::<T>(), threads) else { return false };
-        a.element.store(&t, form);
-        a.element.store(&z, vectors);
+        let Some([t, z]) = schur::schur(a.load::<T>().view().to_owned(), threads) else { return false };
+        a.element.store(t.as_ref(), form);
+        a.element.store(z.as_ref(), vectors);
     });
     true
 }
@@ -161,9 +163,16 @@ pub fn schur(a: Matrix, form: &mut [u8], vectors: &mut [u8], threads: Threads) -
 /// `geev`, with complex results for a real matrix too. The vectors are the left and the right ones.
 pub fn eig(a: Matrix, values: &mut [u8], vectors: [Option<&mut [u8]>; 2], threads: Threads) -> bool {
     let wanted = vectors.each_ref().map(Option::is_some);
-    let Some(found) = computed!(a.element, eig::eig(a.load::<T>(), wanted, threads)) else { return false };
+    let Some(found) = computed!(a.element, eig::eig(a.load::<T>().view().to_owned(), wanted, threads)) else {
+        return false;
+    };
     let element = a.element.complex();
     element.store_vector(&found.values, values);
-    found.vectors.iter().flatten().zip(vectors.into_iter().flatten()).for_each(|(x, bytes)| element.store(x, bytes));
+    found
+        .vectors
+        .iter()
+        .flatten()
+        .zip(vectors.into_iter().flatten())
+        .for_each(|(x, bytes)| element.store(x.as_ref(), bytes));
     true
 }

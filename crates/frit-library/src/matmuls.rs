@@ -5,9 +5,9 @@ use faer::linalg::triangular_solve::{
     solve_lower_triangular_in_place_with_conj, solve_unit_lower_triangular_in_place_with_conj,
 };
 use faer::{Accum, Conj, Mat, MatMut, MatRef, Par};
+use frit_workers::{Threads, share};
 
 use crate::number::Number;
-use crate::threads::{Threads, share};
 
 pub(crate) const TILE_COLUMNS: usize = 192;
 const TILE_ROWS: usize = 768;
@@ -81,41 +81,6 @@ fn add_pairwise<T: Number>(mut c: MatMut<T>, factor: T, a: Factor<T>, b: Factor<
     add_pairwise(c.as_mut(), factor, Factor(a_first, a.1), Factor(b_first, b.1));
     add_pairwise(second.as_mut(), factor, Factor(a_second, a.1), Factor(b_second, b.1));
     c += second;
-}
-
-/// A batch of matrices where they lie. A *line* is a row, or a column if they are `transposed`, and is contiguous.
-#[derive(Clone, Copy)]
-pub struct Matrices<'a, T> {
-    pub numbers: &'a [T],
-    /// How many lines a matrix has, and their length.
-    pub lines: [usize; 2],
-    pub member_stride: usize,
-    pub line_stride: usize,
-    pub transposed: bool,
-}
-
-impl<'a, T> Matrices<'a, T> {
-    fn member(&self, member: usize) -> MatRef<'a, T> {
-        let (numbers, [count, length]) = (&self.numbers[member * self.member_stride..], self.lines);
-        let lines = MatRef::from_column_major_slice_with_stride(numbers, length, count, self.line_stride);
-        if self.transposed { lines } else { lines.transpose() }
-    }
-}
-
-/// Adds each member's matmul to its dense row-major matrix.
-pub(crate) fn add_matmuls<T: Number>(sums: &mut [T], left: Matrices<T>, right: Matrices<T>, threads: Threads) {
-    let ((rows, terms), columns) = (left.member(0).shape(), right.member(0).ncols());
-    let work = rows * columns * terms;
-    // Members that are cut into tiles have use for all threads.
-    let is_wide = rows > 4 * TILE_COLUMNS;
-    let per_part =
-        if is_wide && work >= SHARED_WORK { sums.len() / (rows * columns) } else { SHARED_WORK.div_ceil(work) };
-    share(threads, sums.chunks_mut(per_part * rows * columns).enumerate().collect(), |(part, sums)| {
-        for (member, sums) in (part * per_part..).zip(sums.chunks_exact_mut(rows * columns)) {
-            let [a, b] = [&right, &left].map(|factor| plain(factor.member(member).transpose()));
-            add_matmul(MatMut::from_column_major_slice_mut(sums, columns, rows), T::of(1.0), a, b, threads);
-        }
-    });
 }
 
 /// Solves `op(a) x = b` if `left`, or else `x op(a) = b`.

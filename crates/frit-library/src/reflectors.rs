@@ -1,65 +1,48 @@
 //! Factorisations by Householder reflectors, `I - tau v vᴴ`, in LAPACK's packed form.
 
-use faer::reborrow::{Reborrow, ReborrowMut};
-use faer::{ColRef, Mat, MatMut, MatRef};
+use faer::reborrow::Reborrow;
+use faer::{Mat, MatMut, MatRef};
+use frit_workers::Threads;
 
-use crate::matmuls::{Solve, add_matmul, adjoint, column, plain, solve};
+use crate::householder::{Reflector, norm};
+use crate::matmuls::{Solve, add_matmul, adjoint, plain, solve};
 use crate::number::{Number, mirror};
-use crate::threads::Threads;
+use crate::padded::Padded;
 
 /// How many reflectors are applied together.
 const PANEL: usize = 32;
-/// Squares of numbers below this lose digits to underflow.
-pub(crate) const TINY: f64 = 1e-140;
+/// They are applied one by one to fewer columns than a panel has, where coupling them would take as long as that, and
+/// to a matrix that about fits the first-level cache.
+const LEAST_BLOCKED_COLUMNS: usize = PANEL;
+const LEAST_BLOCKED_ELEMENTS: usize = 1 << 13;
 
-pub(crate) fn norm<T: Number>(x: &[T]) -> f64 {
-    let squares: f64 = x.iter().map(|x| x.wide().norm_sqr()).sum();
-    if squares.is_nan() || (squares > TINY * TINY && squares.is_finite()) {
-        return squares.sqrt();
-    }
-    x.iter().fold(0.0, |norm, x| x.wide().norm().hypot(norm))
+fn is_blocked(rows: usize, columns: usize) -> bool {
+    columns >= LEAST_BLOCKED_COLUMNS && rows * columns >= LEAST_BLOCKED_ELEMENTS
 }
 
-/// Replaces `x` by a real `beta` and the rest of `v`, and returns `tau`.
-pub(crate) fn reflect<T: Number>(x: &mut [T]) -> T {
-    let (head, tail) = (x[0].wide(), norm(&x[1..]));
-    if tail == 0.0 && head.im == 0.0 {
-        return T::of(0.0);
-    }
-    let beta = -head.norm().hypot(tail).copysign(head.re);
-    if beta.abs() < TINY {
-        // Subnormal numbers have too few digits to keep the reflector unitary.
-        let boost = 600f64.exp2();
-        x.iter_mut().for_each(|x| *x = x.times(boost));
-        let tau = reflect(x);
-        x[0] = x[0].times(boost.recip());
-        return tau;
-    }
-    let factor = T::of(1.0).over(T::narrow(head - beta));
-    x[1..].iter_mut().for_each(|x| *x *= factor);
-    x[0] = T::of(beta);
-    T::narrow((beta - head) / beta)
-}
-
-/// Makes the reflector for the first column, and applies its adjoint to the others. Returns `tau` and `v`.
-fn step<T: Number>(a: MatMut<T>, threads: Threads) -> (T, Vec<T>) {
-    let (first, mut rest) = a.split_at_col_mut(1);
-    let first = column(first, 0);
-    let (tau, mut v) = (reflect(first), first.to_vec());
-    v[0] = T::of(1.0);
-    if tau != T::of(0.0) {
-        let (v, mut weights) = (ColRef::from_slice(&v).as_mat(), Mat::zeros(1, rest.ncols()));
-        add_matmul(weights.as_mut(), tau.conjugate(), adjoint(v), plain(rest.rb()), threads);
-        add_matmul(rest.rb_mut(), T::of(-1.0), plain(v), plain(weights.as_ref()), threads);
-    }
-    (tau, v)
+/// Clears a column below a row, and applies the reflector's adjoint to the columns up to `end`. Returns `tau`.
+fn step<T: Number>(
+    a: &mut Padded<T>,
+    [row, column, end]: [usize; 3],
+    reflector: &mut Reflector<T>,
+    threads: Threads,
+) -> T {
+    let height = a.height;
+    let (first, rest) = a.chunks_mut()[column * height..end * height].split_at_mut(height);
+    reflector.clear(first, row);
+    reflector.multiply(rest, true, threads);
+    reflector.tau
 }
 
 /// Multiplies `c` by the product of some reflectors, or by its adjoint. That product is `I - v (I + d s)⁻¹ d vᴴ`, where
 /// `d` has the taus on its diagonal and `s` is the part of `vᴴ v` above its own.
 fn apply<T: Number>(packed: MatRef<T>, taus: &[T], as_adjoint: bool, c: MatMut<T>, threads: Threads) {
     let (count, one) = (taus.len(), T::of(1.0));
-    let v = Mat::from_fn(packed.nrows(), count, |i, j| if i > j { packed[(i, j)] } else { T::of(f64::from(i == j)) });
+    let mut v = packed.get(.., ..count).to_owned();
+    for j in 0..count {
+        v.col_as_slice_mut(j)[..j].fill(T::of(0.0));
+        v[(j, j)] = one;
+    }
     let (v, mut coupling, mut weights) = (v.as_ref(), Mat::zeros(count, count), Mat::zeros(count, c.ncols()));
     add_matmul(coupling.as_mut(), one, adjoint(v), plain(v), threads);
     add_matmul(weights.as_mut(), one, adjoint(v), plain(c.rb()), threads);
@@ -78,13 +61,15 @@ fn apply<T: Number>(packed: MatRef<T>, taus: &[T], as_adjoint: bool, c: MatMut<T
     add_matmul(c, -one, plain(v), plain(weights.as_ref()), threads);
 }
 
-pub(crate) fn qr<T: Number>(a: &mut Mat<T>, threads: Threads) -> Vec<T> {
-    let (steps, mut taus) = (a.nrows().min(a.ncols()), Vec::new());
+pub(crate) fn qr<T: Number>(a: &mut Padded<T>, threads: Threads) -> Vec<T> {
+    let (steps, mut reflector) = (a.rows.min(a.columns), Reflector::new(a.rows));
+    let mut taus = Vec::with_capacity(steps);
     for start in (0..steps).step_by(PANEL) {
-        let width = PANEL.min(steps - start);
-        let (mut panel, rest) = a.get_mut(start.., start..).split_at_col_mut(width);
-        taus.extend((0..width).map(|k| step(panel.rb_mut().get_mut(k.., k..), threads).0));
-        if rest.ncols() > 0 {
+        let stop = steps.min(start + PANEL);
+        let end = if is_blocked(a.rows - start, a.columns - stop) { stop } else { a.columns };
+        taus.extend((start..stop).map(|k| step(a, [k, k, end], &mut reflector, threads)));
+        if end < a.columns {
+            let (panel, rest) = a.view_mut().get_mut(start.., start..).split_at_col_mut(stop - start);
             apply(panel.rb(), &taus[start..], true, rest, threads);
         }
     }
@@ -92,53 +77,71 @@ pub(crate) fn qr<T: Number>(a: &mut Mat<T>, threads: Threads) -> Vec<T> {
 }
 
 /// Moves the entries of `order` as it does the columns.
-pub(crate) fn pivoted_qr<T: Number>(a: &mut Mat<T>, order: &mut [usize], threads: Threads) -> Vec<T> {
-    let mut taus = Vec::new();
-    for k in 0..a.nrows().min(a.ncols()) {
-        let norms = (k..a.ncols()).map(|j| (j, norm(&a.col_as_slice(j)[k..])));
+pub(crate) fn pivoted_qr<T: Number>(a: &mut Padded<T>, order: &mut [usize], threads: Threads) -> Vec<T> {
+    let (mut taus, mut reflector) = (Vec::new(), Reflector::new(a.rows));
+    for k in 0..a.rows.min(a.columns) {
+        let norms = (k..a.columns).map(|j| (j, norm(&a.column(j)[k..])));
         let pivot = norms.fold((k, 0.0), |best, next| if next.1 > best.1 { next } else { best }).0;
-        faer::perm::swap_cols_idx(a.as_mut(), k, pivot);
+        faer::perm::swap_cols_idx(a.view_mut(), k, pivot);
         order.swap(k, pivot);
-        taus.push(step(a.get_mut(k.., k..), threads).0);
+        taus.push(step(a, [k, k, a.columns], &mut reflector, threads));
     }
     taus
 }
 
 /// The leading columns of the product, as many as `packed` has.
-pub(crate) fn product<T: Number>(packed: MatRef<T>, taus: &[T], threads: Threads) -> Mat<T> {
-    let mut q = Mat::identity(packed.nrows(), packed.ncols());
-    for (panel, taus) in taus.chunks(PANEL).enumerate().rev() {
-        let start = panel * PANEL;
-        apply(packed.get(start.., start..), taus, false, q.get_mut(start.., start..), threads);
-    }
+pub(crate) fn product<T: Number>(packed: &Padded<T>, taus: &[T], threads: Threads) -> Padded<T> {
+    let mut q = Padded::identity(packed.rows, packed.columns);
+    multiply_from(packed, taus, &mut q, |row| row, threads);
     q
 }
 
 /// Multiplies `c` by the product of all the reflectors.
-pub(crate) fn multiply<T: Number>(packed: MatRef<T>, taus: &[T], mut c: MatMut<T>, threads: Threads) {
-    for (panel, taus) in taus.chunks(PANEL).enumerate().rev() {
+pub(crate) fn multiply<T: Number>(packed: &Padded<T>, taus: &[T], c: &mut Padded<T>, threads: Threads) {
+    multiply_from(packed, taus, c, |_| 0, threads);
+}
+
+/// From each row down, `c` is zero before that row's `first` column.
+fn multiply_from<T: Number>(
+    packed: &Padded<T>,
+    taus: &[T],
+    c: &mut Padded<T>,
+    first: fn(usize) -> usize,
+    threads: Threads,
+) {
+    let (height, mut reflector) = (c.height, Reflector::new(c.rows));
+    for (panel, own) in taus.chunks(PANEL).enumerate().rev() {
         let start = panel * PANEL;
-        apply(packed.get(start.., start..), taus, false, c.rb_mut().get_mut(start.., ..), threads);
+        if is_blocked(c.rows - start, c.columns - first(start)) {
+            apply(
+                packed.view().get(start.., start..),
+                own,
+                false,
+                c.view_mut().get_mut(start.., first(start)..),
+                threads,
+            );
+            continue;
+        }
+        for k in (start..start + own.len()).rev() {
+            reflector.unpack(&packed.chunks()[k * height..][..height], k, taus[k]);
+            reflector.multiply(&mut c.chunks_mut()[first(k) * height..], false, threads);
+        }
     }
 }
 
-pub(crate) fn hessenberg<T: Number>(a: &mut Mat<T>, threads: Threads) -> Vec<T> {
-    let mut taus = Vec::new();
-    for k in 1..a.nrows() {
-        let (tau, v) = step(a.get_mut(k.., k - 1..), threads);
-        if tau != T::of(0.0) {
-            let (v, mut weights) = (ColRef::from_slice(&v).as_mat(), Mat::zeros(a.nrows(), 1));
-            add_matmul(weights.as_mut(), tau, plain(a.get(.., k..)), plain(v), threads);
-            add_matmul(a.get_mut(.., k..), T::of(-1.0), plain(weights.as_ref()), adjoint(v), threads);
-        }
-        taus.push(tau);
+pub(crate) fn hessenberg<T: Number>(a: &mut Padded<T>, threads: Threads) -> Vec<T> {
+    let (n, mut taus) = (a.rows, Vec::new());
+    let (mut reflector, mut room) = (Reflector::new(n), Padded::zeros(n, 1));
+    for k in 1..n {
+        taus.push(step(a, [k, k - 1, n], &mut reflector, threads));
+        reflector.multiply_rows(a, 0, room.chunks_mut());
     }
     taus
 }
 
-pub(crate) fn tridiagonal<T: Number>(a: &mut Mat<T>, threads: Threads) -> Vec<T> {
-    mirror(a);
+pub(crate) fn tridiagonal<T: Number>(a: &mut Padded<T>, threads: Threads) -> Vec<T> {
+    mirror(a.view_mut());
     let taus = hessenberg(a, threads);
-    mirror(a);
+    mirror(a.view_mut());
     taus
 }

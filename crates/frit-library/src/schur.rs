@@ -8,17 +8,19 @@ use std::ops::Range;
 
 use faer::perm::{swap_cols_idx, swap_rows_idx};
 use faer::{Mat, c64};
+use frit_workers::Threads;
 
+use crate::householder::reflect;
 use crate::number::{NEGLIGIBLE, Number, for_each, normalise};
-use crate::reflectors::{self, reflect};
-use crate::threads::Threads;
+use crate::padded::Padded;
+use crate::reflectors;
 
 /// A block that has not split after so many sweeps is given an unusual shift, which breaks any cycle.
 const PATIENCE: usize = 10;
 
 /// `t` and `z`.
 pub(crate) fn schur<T: Number>(mut a: Mat<T>, threads: Threads) -> Option<[Mat<T>; 2]> {
-    let scale = normalise(&mut a)?;
+    let scale = normalise(a.as_mut())?;
     let (order, _) = isolate(&mut a);
     let z = triangulate(&mut a, true, threads)?;
     for_each(&mut a, |x| *x = x.times(scale));
@@ -56,10 +58,12 @@ pub(crate) fn restore_rows<T: Number>(a: &Mat<T>, order: &[usize]) -> Mat<T> {
 /// Replaces a matrix by its Schur form, and returns `z`. Unless `whole`, only the blocks on the diagonal are right, and
 /// `z` has no rows.
 pub(crate) fn triangulate<T: Number>(a: &mut Mat<T>, whole: bool, threads: Threads) -> Option<Mat<T>> {
-    let (n, taus) = (a.nrows(), reflectors::hessenberg(a, threads));
+    let (n, mut packed) = (a.nrows(), Padded::of(a.as_ref()));
+    let taus = reflectors::hessenberg(&mut packed, threads);
+    a.copy_from(packed.view());
     let mut z = Mat::identity(if whole { n } else { 0 }, n);
     if whole {
-        z.get_mut(1.., 1..).copy_from(reflectors::product(a.get(1.., ..n - 1), &taus, threads));
+        z.get_mut(1.., 1..).copy_from(reflectors::product(&Padded::of(a.get(1.., ..n - 1)), &taus, threads).view());
     }
     (0..n.saturating_sub(2)).for_each(|j| a.col_as_slice_mut(j)[j + 2..].fill(T::of(0.0)));
 

@@ -1,10 +1,10 @@
 //! Calls to the libraries that are built in, which work in the host's memory.
 
-mod matmuls;
 mod routines;
 
-use frit_library::Threads;
+use frit_gemm::Machine;
 use frit_types::{Convolution, Matmul, Problem, Result};
+use frit_workers::Threads;
 
 use self::routines::Routines;
 use crate::{Buffer, Callable, Pool, Watch};
@@ -36,10 +36,11 @@ impl HostCall {
                 }
             });
         };
+        let machine = Machine::new(&watchful, frit_workers::cores());
         match &self.0 {
             Work::Routines(routines) => return routines.solve(args, results, threads, watch),
-            Work::Matmul(matmul) => matmuls::multiply(matmul, args, results[0], &watchful),
-            Work::Convolution(convolution) => matmuls::convolve(convolution, args, results[0], &watchful),
+            Work::Matmul(matmul) => machine.multiply(matmul, args, results[0]),
+            Work::Convolution(convolution) => machine.convolve(convolution, [args[0], args[1]], results[0]),
         }
         watch.check()
     }

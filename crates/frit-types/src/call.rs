@@ -7,7 +7,7 @@ use crate::{ArrayType, Convolution, DType, Matmul, MatmulOperand, Routine, Sized
 crate::named_enum! {
     #[derive(Serialize, Deserialize)]
     pub enum Library {
-        Faer = "faer", RustFft = "RustFFT",
+        Faer = "faer", Gemm = "GEMM", RustFft = "RustFFT",
         CuBlas = "cuBLAS", CuBlasLt = "cuBLASLt", CuDnn = "cuDNN", CuFft = "cuFFT", CuSolver = "cuSOLVER",
     }
 }
@@ -16,8 +16,12 @@ impl Library {
     pub fn has(self, problem: &Problem) -> bool {
         match (self, problem) {
             (_, Problem::Routine(sized)) => self.has_routine(sized.routine),
-            (Self::Faer, Problem::Matmul(matmul)) => !matmul.gelu && !matmul.arithmetic.has_bytes(),
-            (Self::Faer, Problem::Convolution(convolution)) => !convolution.arithmetic.has_bytes(),
+            (Self::Gemm, _) => true,
+            (_, Problem::Matmul(Matmul { arithmetic, .. }) | Problem::Convolution(Convolution { arithmetic, .. }))
+                if arithmetic.operands == DType::I32 =>
+            {
+                false
+            }
             (Self::CuBlasLt, Problem::Matmul(matmul)) if matmul.arithmetic.has_bytes() => {
                 let Matmul { sizes, factors: [left, right], .. } = matmul;
                 let is_aligned =
@@ -26,7 +30,7 @@ impl Library {
             }
             // In double precision a bias would be a second kernel.
             (Self::CuBlasLt, Problem::Matmul(matmul)) => !(matmul.bias && matmul.arithmetic.result == DType::F64),
-            (Self::CuDnn, Problem::Convolution(Convolution { arithmetic, axes, .. })) => {
+            (Self::CuDnn, Problem::Convolution(Convolution { arithmetic, axes, outputs_last: false, .. })) => {
                 arithmetic.operands == arithmetic.result && axes.len() <= 3 && axes.iter().all(|axis| axis.is_even())
             }
             _ => false,
@@ -39,7 +43,7 @@ impl Library {
             Self::Faer => !matches!(routine, Fft { .. } | TridiagonalSolve { .. }),
             Self::RustFft => matches!(routine, Fft { .. }),
             Self::CuBlas => matches!(routine, TriangularSolve(_)),
-            Self::CuBlasLt | Self::CuDnn => false,
+            Self::Gemm | Self::CuBlasLt | Self::CuDnn => false,
             Self::CuFft => matches!(routine, Fft { rank: ..=3, .. }),
             Self::CuSolver => {
                 matches!(routine, Cholesky { .. } | Lu | Qr | HouseholderProduct | Tridiagonal | Eigh | Svd { .. })

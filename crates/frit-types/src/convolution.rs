@@ -52,6 +52,8 @@ pub struct Convolution {
     pub inputs: usize,
     pub outputs: usize,
     pub axes: Vec<Axis>,
+    /// Whether the filter is `[space.., inputs, groups, outputs]`, and not `[groups, outputs, space.., inputs]`.
+    pub outputs_last: bool,
 }
 
 impl Convolution {
@@ -59,6 +61,7 @@ impl Convolution {
     pub fn shape(&self, role: Role) -> Dims {
         let (first, last): (&[usize], &[usize]) = match role {
             Role::Input => (&[self.images], &[self.groups, self.inputs]),
+            Role::Filter if self.outputs_last => (&[], &[self.inputs, self.groups, self.outputs]),
             Role::Filter => (&[self.groups, self.outputs], &[self.inputs]),
             Role::Output => (&[self.images], &[self.groups, self.outputs]),
         };

@@ -20,7 +20,7 @@ impl Arithmetic {
             DType::F8E4M3Fn | DType::F8E5M2 => {
                 !self.tf32 && [DType::F16, DType::BF16, DType::F32].contains(&self.result)
             }
-            DType::I8 => !self.tf32 && self.result == DType::I32,
+            DType::I8 | DType::I32 => !self.tf32 && self.result == DType::I32,
             DType::F32 => self.result == DType::F32,
             DType::F64 => !self.tf32 && self.result == DType::F64,
             _ => false,

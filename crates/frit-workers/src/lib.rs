@@ -4,10 +4,14 @@
 //! and concurrent calls neither wait for each other nor crowd the machine. Helpers end with their call, which leaves an
 //! idle process no threads and a forked child nothing to miss.
 
+mod share;
+
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::{panic, thread};
+
+pub use crate::share::{Threads, share};
 
 /// Compilers recurse through nested regions and long chains of ops. Only the part that is used takes memory.
 pub const STACK_BYTES: usize = 256 << 20;

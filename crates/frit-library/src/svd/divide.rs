@@ -5,18 +5,19 @@
 //! and such a matrix is decomposed by its [secular equation](super::secular). A matrix here may have one more column
 //! than rows, and then the last column of its `v` spans its null space.
 
-use faer::reborrow::ReborrowMut;
+use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Mat, MatMut};
+use frit_workers::Threads;
 
-use super::iteration::{self, Rotation, largest};
+use super::iteration::{self, largest};
 use super::secular;
 use crate::matmuls::{add_matmul, column, plain};
 use crate::number::NEGLIGIBLE;
-use crate::threads::Threads;
+use crate::padded::Padded;
+use crate::rotation::Rotation;
 
-/// Up to this order the QR iteration is used. It is a little below LAPACK's 25, since these rotations are not
-/// applied in batches.
-const LEAF: usize = 16;
+/// Up to this order the QR iteration is used. It is a little above LAPACK's 25, so that a power of two ends in it.
+const LEAF: usize = 32;
 /// What deflation may drop, beside the largest element.
 const TOLERANCE: f64 = 4.0 * f64::EPSILON;
 
@@ -32,7 +33,10 @@ pub(super) fn diagonalise(
         if above.len() == n {
             clear_last_column(diagonal, above, v.rb_mut());
         }
-        return iteration::diagonalise(diagonal, &mut above[..n - 1], Some([u, v]));
+        let mut copies = [Padded::of(u.rb()), Padded::of(v.rb())];
+        iteration::diagonalise(diagonal, &mut above[..n - 1], Some(&mut copies))?;
+        [u, v].into_iter().zip(copies).for_each(|(mut side, copy)| side.copy_from(copy.view()));
+        return Some(());
     }
     let (middle, next) = (n / 2, n / 2 + 1);
     let upper = [u.rb_mut().get_mut(..middle, ..middle), v.rb_mut().get_mut(..next, ..next)];
@@ -107,8 +111,15 @@ fn merge(diagonal: &mut [f64], row: &mut [f64], middle: usize, [mut u, mut v]: [
 fn multiply_columns(mut a: MatMut<f64>, columns: &[usize], factor: &Mat<f64>, threads: Threads) {
     let terms: Vec<usize> =
         (0..columns.len()).filter(|&k| column(a.rb_mut(), columns[k]).iter().any(|&x| x != 0.0)).collect();
-    let left = Mat::from_fn(a.nrows(), terms.len(), |i, k| a[(i, columns[terms[k]])]);
-    let right = Mat::from_fn(terms.len(), columns.len(), |k, j| factor[(terms[k], j)]);
+    let (mut left, mut right) = (Mat::zeros(a.nrows(), terms.len()), Mat::zeros(terms.len(), columns.len()));
+    terms
+        .iter()
+        .enumerate()
+        .for_each(|(j, &k)| left.col_as_slice_mut(j).copy_from_slice(column(a.rb_mut(), columns[k])));
+    for j in 0..columns.len() {
+        let own = factor.col_as_slice(j);
+        right.col_as_slice_mut(j).iter_mut().zip(&terms).for_each(|(to, &k)| *to = own[k]);
+    }
     let mut product = Mat::zeros(a.nrows(), columns.len());
     add_matmul(product.as_mut(), 1.0, plain(left.as_ref()), plain(right.as_ref()), threads);
     columns.iter().enumerate().for_each(|(k, &j)| column(a.rb_mut(), j).copy_from_slice(product.col_as_slice(k)));

@@ -4,12 +4,11 @@
 //! The *block* is the last square on the diagonal that is not yet diagonal and has no zero above its diagonal. A
 //! *sweep* makes a bulge at the block's top, and chases it out at the bottom.
 
-use faer::MatMut;
-use faer::reborrow::ReborrowMut;
+use frit_simd::vectorised;
 
-use crate::matmuls::column;
 use crate::number::NEGLIGIBLE;
-use crate::reflectors::TINY;
+use crate::padded::Padded;
+use crate::rotation::Rotation;
 
 /// A shift cannot tell apart values that are nearer than a few roundings.
 const TOLERANCE: f64 = 4.0 * f64::EPSILON;
@@ -19,46 +18,17 @@ const MAX_CONDITION: f64 = 100.0;
 /// A value takes two or three sweeps.
 const MAX_SWEEPS_PER_VALUE: usize = 100;
 
-/// A plane rotation.
-#[derive(Clone, Copy)]
-pub(super) struct Rotation {
-    cos: f64,
-    sin: f64,
-}
-
-impl Rotation {
-    const IDENTITY: Self = Self { cos: 1.0, sin: 0.0 };
-
-    /// The rotation that takes `(x, y)` to `(length, 0)`, and that length. Neither number is huge.
-    pub fn clearing(x: f64, y: f64) -> (Self, f64) {
-        if y == 0.0 {
-            return (Self::IDENTITY, x);
-        }
-        let length = (x * x + y * y).sqrt();
-        if length < TINY {
-            let (rotation, length) = Self::clearing(x / TINY, y / TINY);
-            return (rotation, length * TINY);
-        }
-        (Self { cos: x / length, sin: y / length }, length)
-    }
-
-    pub fn of(self, x: f64, y: f64) -> (f64, f64) {
-        (self.cos * x + self.sin * y, self.cos * y - self.sin * x)
-    }
-
-    pub fn turn_columns(self, a: MatMut<f64>, first: usize, second: usize) {
-        let (xs, ys) = a.two_cols_mut(first, second);
-        let [xs, ys] = [xs, ys].map(|x| column(x.as_mat_mut(), 0));
-        xs.iter_mut().zip(ys).for_each(|(x, y)| (*x, *y) = self.of(*x, *y));
-    }
-}
-
 /// Replaces the diagonal by the singular values, in no order, and multiplies `u` and `v` by the vectors.
 pub(super) fn diagonalise(
     diagonal: &mut [f64],
     above: &mut [f64],
-    mut vectors: Option<[MatMut<f64>; 2]>,
+    vectors: Option<&mut [Padded<f64>; 2]>,
 ) -> Option<()> {
+    vectorised!(iterate(diagonal, above, vectors))
+}
+
+#[inline(always)]
+fn iterate(diagonal: &mut [f64], above: &mut [f64], mut vectors: Option<&mut [Padded<f64>; 2]>) -> Option<()> {
     let (mut end, mut sweeps_left) = (diagonal.len(), MAX_SWEEPS_PER_VALUE * diagonal.len());
     while end > 1 {
         let start = (1..end).rfind(|&k| above[k - 1].abs() <= NEGLIGIBLE).unwrap_or(0);
@@ -69,11 +39,7 @@ pub(super) fn diagonalise(
         let mut block = Block { diagonal: &mut diagonal[start..end], above: &mut above[start..end - 1] };
         let Some(least) = block.split_or_estimate() else { continue };
         sweeps_left = sweeps_left.checked_sub(1)?;
-        let record = |k: usize, rotations: [Rotation; 2]| {
-            for (side, rotation) in vectors.iter_mut().flatten().zip(rotations) {
-                rotation.turn_columns(side.rb_mut(), start + k, start + k + 1);
-            }
-        };
+        let record = Record { vectors: vectors.as_deref_mut(), start };
         if largest(block.diagonal).max(largest(block.above)) >= MAX_CONDITION * (end - start) as f64 * least {
             block.sweep_without_shift(record);
         } else {
@@ -82,7 +48,7 @@ pub(super) fn diagonalise(
     }
     for (k, value) in diagonal.iter_mut().enumerate().filter(|(_, value)| value.is_sign_negative()) {
         *value = -*value;
-        vectors.iter_mut().for_each(|[_, v]| column(v.rb_mut(), k).iter_mut().for_each(|x| *x = -*x));
+        vectors.iter_mut().for_each(|[_, v]| v.column_mut(k).iter_mut().for_each(|x| *x = -*x));
     }
     Some(())
 }
@@ -91,7 +57,23 @@ pub(super) fn largest(numbers: &[f64]) -> f64 {
     numbers.iter().fold(0.0, |largest, x| if x.abs() > largest { x.abs() } else { largest })
 }
 
-/// A sweep passes `record` each row's number, with its rotations from the left and from the right.
+/// The vectors, and where the block starts.
+struct Record<'a> {
+    vectors: Option<&'a mut [Padded<f64>; 2]>,
+    start: usize,
+}
+
+impl Record<'_> {
+    /// Takes the rotations of a row of the block.
+    #[inline(always)]
+    fn add(&mut self, k: usize, [left, right]: [Rotation; 2]) {
+        if let Some([u, v]) = &mut self.vectors {
+            left.turn_neighbours(u, self.start + k);
+            right.turn_neighbours(v, self.start + k);
+        }
+    }
+}
+
 struct Block<'a> {
     diagonal: &'a mut [f64],
     above: &'a mut [f64],
@@ -118,7 +100,8 @@ impl Block<'_> {
     }
 
     /// Shifts by the lesser singular value of the last two rows.
-    fn sweep(self, mut record: impl FnMut(usize, [Rotation; 2])) {
+    #[inline(always)]
+    fn sweep(self, mut record: Record) {
         let Self { diagonal, above } = self;
         let last = above.len() - 1;
         let [a, b, c] = [diagonal[last], above[last], diagonal[last + 1]].map(f64::abs);
@@ -138,13 +121,14 @@ impl Block<'_> {
             if k < last {
                 (bulge, above[k + 1]) = left.of(0.0, above[k + 1]);
             }
-            record(k, [left, right]);
+            record.add(k, [left, right]);
         }
         above[last] = kept;
     }
 
     /// Without a shift a sweep subtracts nothing, so no digits cancel. It also moves a zero to the bottom.
-    fn sweep_without_shift(self, mut record: impl FnMut(usize, [Rotation; 2])) {
+    #[inline(always)]
+    fn sweep_without_shift(self, mut record: Record) {
         let Self { diagonal, above } = self;
         let (last, mut left, mut right) = (above.len() - 1, Rotation::IDENTITY, Rotation::IDENTITY);
         for k in 0..=last {
@@ -154,7 +138,7 @@ impl Block<'_> {
                 above[k - 1] = left.sin * length;
             }
             (left, diagonal[k]) = Rotation::clearing(left.cos * length, diagonal[k + 1] * right.sin);
-            record(k, [left, right]);
+            record.add(k, [left, right]);
         }
         let rest = diagonal[last + 1] * right.cos;
         (diagonal[last + 1], above[last]) = (rest * left.cos, rest * left.sin);

@@ -5,8 +5,10 @@
 //! vectors depend on those denominators, which would cancel, so a root is held as its distance from the nearest pole.
 
 use faer::Mat;
+use frit_simd::{Lanes, vectorised};
 
-use crate::reflectors::norm;
+use crate::householder::norm;
+use crate::padded::{CHUNK, Chunk};
 
 /// The first weight cannot be deflated. If it is less than this, it is raised, to keep its root off the pole.
 const LEAST_WEIGHT: f64 = f64::EPSILON * f64::EPSILON;
@@ -14,41 +16,57 @@ const LEAST_WEIGHT: f64 = f64::EPSILON * f64::EPSILON;
 const PATIENCE: usize = 10;
 
 /// The values, `u` and `v`.
-pub(super) fn decompose(poles: &[f64], mut weights: Vec<f64>) -> (Vec<f64>, [Mat<f64>; 2]) {
+pub(super) fn decompose(poles: &[f64], weights: Vec<f64>) -> (Vec<f64>, [Mat<f64>; 2]) {
+    vectorised!(solve(poles, weights))
+}
+
+#[inline(always)]
+fn solve(poles: &[f64], mut weights: Vec<f64>) -> (Vec<f64>, [Mat<f64>; 2]) {
     let n = poles.len();
     weights[0] = weights[0].abs().max(LEAST_WEIGHT).copysign(weights[0]);
     let mut denominators = Mat::zeros(n, n);
-    let values = (0..n).map(|k| root(poles, &weights, k, denominators.col_as_slice_mut(k))).collect();
+    let mut values = Vec::with_capacity(n);
+    for k in 0..n {
+        values.push(root(poles, &weights, k, denominators.col_as_slice_mut(k)));
+    }
 
     // The vectors are orthogonal only if the roots are exact. So the weights are replaced by those for which they are,
     // by Löwner's formula.
     let mut squares = denominators.col_as_slice(n - 1).to_vec();
     for k in 0..n - 1 {
-        for (j, (square, denominator)) in squares.iter_mut().zip(denominators.col_as_slice(k)).enumerate() {
-            *square *= denominator / gap(poles[j], poles[k + usize::from(k >= j)]);
+        let (own, pair) = (denominators.col_as_slice(k), [poles[k], poles[k + 1]]);
+        for (j, ((square, denominator), &pole)) in squares.iter_mut().zip(own).zip(poles).enumerate() {
+            *square *= denominator / gap(pole, if k >= j { pair[1] } else { pair[0] });
         }
     }
     weights.iter_mut().zip(squares).for_each(|(weight, square)| *weight = square.abs().sqrt().copysign(*weight));
 
-    let v = Mat::from_fn(n, n, |j, k| weights[j] / denominators[(j, k)]);
-    let u = Mat::from_fn(n, n, |j, k| if j == 0 { -1.0 } else { poles[j] * v[(j, k)] });
-    (values, [u, v].map(with_unit_columns))
-}
-
-fn with_unit_columns(mut a: Mat<f64>) -> Mat<f64> {
-    for j in 0..a.ncols() {
-        let factor = norm(a.col_as_slice(j)).recip();
-        a.col_as_slice_mut(j).iter_mut().for_each(|x| *x *= factor);
+    let (mut u, mut v) = (Mat::zeros(n, n), denominators);
+    for k in 0..n {
+        let (u, v) = (u.col_as_slice_mut(k), v.col_as_slice_mut(k));
+        for ((u, v), (weight, pole)) in u.iter_mut().zip(&mut *v).zip(weights.iter().zip(poles)) {
+            *v = weight / *v;
+            *u = pole * *v;
+        }
+        u[0] = -1.0;
+        for column in [u, v] {
+            let factor = norm(column).recip();
+            for x in column {
+                *x *= factor;
+            }
+        }
     }
-    a
+    (values, [u, v])
 }
 
 /// `x² - y²`, without cancellation.
+#[inline(always)]
 fn gap(x: f64, y: f64) -> f64 {
     (x - y) * (x + y)
 }
 
 /// The root after pole `k`. `gaps` receives each pole's square less the root's.
+#[inline(always)]
 fn root(poles: &[f64], weights: &[f64], k: usize, gaps: &mut [f64]) -> f64 {
     let measure_from = |origin: usize, gaps: &mut [f64]| {
         gaps.iter_mut().zip(poles).for_each(|(place, &pole)| *place = gap(pole, poles[origin]));
@@ -91,14 +109,28 @@ struct Sums {
 }
 
 impl Sums {
+    #[inline(always)]
     fn at(x: f64, gaps: &[f64], weights: &[f64], k: usize) -> Self {
         let add = |(terms, slopes): (f64, f64), (gap, weight): (&f64, &f64)| {
             let ratio = weight / (gap - x);
             (terms + weight * ratio, slopes + ratio * ratio)
         };
+        let whole = |gaps: &[[f64; CHUNK]], weights: &[[f64; CHUNK]]| {
+            vectorised!({
+                let [mut terms, mut slopes] = [Chunk::splat(0.0); 2];
+                for (&gaps, &weights) in gaps.iter().zip(weights) {
+                    let ratios = Lanes(weights) / (Lanes(gaps) - Chunk::splat(x));
+                    (terms, slopes) = (terms + Lanes(weights) * ratios, slopes + ratios * ratios);
+                }
+                (terms.reduce(|x, y| x + y), slopes.reduce(|x, y| x + y))
+            })
+        };
         // The nearest poles have the largest terms, and come last.
-        let before = gaps[..=k].iter().zip(&weights[..=k]).fold((0.0, 0.0), add);
-        let after = gaps[k + 1..].iter().zip(&weights[k + 1..]).rfold((0.0, 0.0), add);
+        let (early, late) = (k / CHUNK * CHUNK, gaps.len() - gaps.len().saturating_sub(k + 2) / CHUNK * CHUNK);
+        let [before, after] =
+            [0..early, late..gaps.len()].map(|far| whole(gaps[far.clone()].as_chunks().0, weights[far].as_chunks().0));
+        let before = gaps[early..=k].iter().zip(&weights[early..=k]).fold(before, add);
+        let after = gaps[k + 1..late].iter().zip(&weights[k + 1..late]).rfold(after, add);
         Self { terms: [before.0, after.0], slopes: [before.1, after.1] }
     }
 

@@ -10,7 +10,8 @@ use frit_ir::{OpKind, Precision, Slide, Value};
 use frit_types::{ArrayType, Axis, Convolution, Dims, Library, Problem, Role};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Site, emit, ordered, restored, strides};
+use super::strided::Strided;
+use super::{Site, THIN, emit, ordered, restored, strides};
 use crate::builder::Builder;
 use crate::rewrite::Rewriter;
 
@@ -48,10 +49,11 @@ struct DimRoles {
 
 impl DimRoles {
     /// `names` tells which of the others are the images, the inputs and the outputs.
-    fn order(&self, role: Role, names: [usize; 3]) -> Dims {
+    fn order(&self, role: Role, names: [usize; 3], outputs_last: bool) -> Dims {
         let (groups, space, [images, inputs, outputs]) = (&self.groups, &self.space, names.map(|at| &self.others[at]));
         let parts = match role {
             Role::Input => [images, space, groups, inputs],
+            Role::Filter if outputs_last => [space, inputs, groups, outputs],
             Role::Filter => [groups, outputs, space, inputs],
             Role::Output => [images, space, groups, outputs],
         };
@@ -142,17 +144,26 @@ impl<'a, 'p> Sliding<'a, 'p> {
         ];
         let ([images, inputs, outputs], groups) = (names.map(|at| sizes[at]), size(&shape, &slid.groups));
         let (arithmetic, axes) = (site.arithmetic, (0..rank).map(axis).collect());
-        let posed = Convolution { wanted, arithmetic, images, groups, inputs, outputs, axes };
+        let posed = Convolution { wanted, arithmetic, images, groups, inputs, outputs, axes, outputs_last: false };
 
         let evened = Convolution { axes: posed.axes.iter().map(|&axis| evened(axis)).collect(), ..posed.clone() };
         let mut forms = vec![posed.clone(), evened];
         forms.dedup();
-        let taken = |form: Convolution| Some((Some((site.choose)(Problem::Convolution(form.clone()))?.library), form));
+        // JAX's filters mostly have their outputs last. That is taken for granted of a filter's gradient.
+        let is_last = |dim: &usize| Strided::of(site.survey, site.op.operands[1]).strides[*dim] == 1;
+        if wanted == Filter || other.others[names[2]].iter().any(is_last) {
+            forms.insert(0, Convolution { outputs_last: true, ..posed.clone() });
+        }
+        let taken = |form: Convolution| {
+            let library = (site.choose)(Problem::Convolution(form.clone()))?.library;
+            (library != Library::Gemm || fills_vectors(&form)).then_some((Some(library), form))
+        };
         let own = || (reversed && strides::can_expand(&posed)).then(|| (None, posed.clone()));
         let (library, problem) = forms.into_iter().find_map(taken).or_else(own)?;
+        let (outputs_last, posed) = (problem.outputs_last, Convolution { outputs_last: problem.outputs_last, ..posed });
         let mut operands = [
-            (x.value, slid_role, shape, slid.order(slid_role, names)),
-            (site.op.operands[1], other_role, site.shape(1).into(), other.order(other_role, names)),
+            (x.value, slid_role, shape, slid.order(slid_role, names, outputs_last)),
+            (site.op.operands[1], other_role, site.shape(1).into(), other.order(other_role, names, outputs_last)),
         ];
         operands.sort_by_key(|operand| operand.1);
         let precision = site.dims.precision;
@@ -162,7 +173,7 @@ impl<'a, 'p> Sliding<'a, 'p> {
             problem,
             posed,
             operands,
-            order: result.order(wanted, names),
+            order: result.order(wanted, names, outputs_last),
             reversed,
         })
     }
@@ -245,6 +256,13 @@ impl<'a, 'p> Sliding<'a, 'p> {
     }
 }
 
+/// Whether gathering patches is repaid. Each element of a patch takes about as long as a vector of multiplications, so
+/// a kernel is faster if the element meets only one channel, as in a depthwise convolution.
+fn fills_vectors(problem: &Convolution) -> bool {
+    let channels = if problem.wanted == Role::Input { problem.inputs } else { problem.outputs };
+    channels > 1 && problem.inputs * problem.outputs >= THIN
+}
+
 /// An axis with the same outputs, whose input has been padded or cropped so that it is [even](Axis::is_even).
 fn evened(axis: Axis) -> Axis {
     let (low, high) = (axis.low.min(axis.high()).max(0), axis.high());
@@ -285,7 +303,10 @@ impl ConvolutionCall {
                 let zero = b.splat(ArrayType::scalar(dtype), 0);
                 b.op(OpKind::Pad { low, interior }, &[array, zero], ArrayType::new(dtype, &to.shape(role)))
             }
-            Role::Filter if self.reversed => b.reverse(array, &(2..2 + from.axes.len()).collect::<Dims>()),
+            Role::Filter if self.reversed => {
+                let first = if from.outputs_last { 0 } else { 2 };
+                b.reverse(array, &(first..first + from.axes.len()).collect::<Dims>())
+            }
             _ => array,
         }
     }

@@ -117,14 +117,18 @@ fn term(site: &Site, users: &Users, value: Value, sizes: MatmulSizes) -> Option<
         return Some(Term::Bias(source));
     }
     // An addend has to be in memory anyway, or a kernel would do better. A later one would keep the factors alive.
-    let is_stored = survey.definition(source).is_none_or(|op| match op.kind {
+    let is_dense = strides[..] == [sizes.columns, 1] && elements == rows * sizes.columns;
+    (is_dense && is_stored(survey, source) && users.is_earlier(source, site.op.results[0])).then_some(Term::Addend)
+}
+
+/// Whether an array is likely to be in memory, whatever reads it.
+pub(super) fn is_stored(survey: &Survey, source: Value) -> bool {
+    survey.definition(source).is_none_or(|op| match op.kind {
         OpKind::Constant(_) | OpKind::Iota { .. } => false,
         OpKind::Dot(_) | OpKind::Call(_) | OpKind::While | OpKind::Case | OpKind::Barrier => true,
         OpKind::Binary(BinaryOp::Add) if op.operands.iter().any(|&operand| is_matmul(survey, operand)) => true,
         _ => survey.uses[source] > 1,
-    });
-    let is_dense = strides[..] == [sizes.columns, 1] && elements == rows * sizes.columns;
-    (is_dense && is_stored && users.is_earlier(source, site.op.results[0])).then_some(Term::Addend)
+    })
 }
 
 fn is_matmul(survey: &Survey, value: Value) -> bool {

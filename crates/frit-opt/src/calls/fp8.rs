@@ -17,7 +17,7 @@ const FORMATS: [DType; 2] = [DType::F8E4M3Fn, DType::F8E5M2];
 pub(crate) struct Fp8Call {
     library: Library,
     matmul: Matmul,
-    /// Each matrix, with the order of its dimensions that puts the terms last.
+    /// Each matrix, with the order that its dimensions have in the call.
     factors: [(Value, Dims); 2],
     scales: Values,
     shape: Dims,
@@ -49,24 +49,33 @@ fn pose(survey: &Survey, op: &Op, choose: &dyn Fn(Problem) -> Option<Library>) -
     let size = |side: usize, dims: &[usize]| dims.iter().map(|&dim| matrices[side].shape[dim]).product();
     let (batch, terms) = (size(0, &dims.batch[0]), size(0, &dims.contracting[0]));
     let sizes = MatmulSizes { batch, rows: size(0, &free[0]), columns: size(1, &free[1]), terms };
-    let layouts = [0, 1].map(|side| {
+    // Tensor cores want the terms last. Another library takes a matrix whose terms come first as it is.
+    let has_terms_first = |side: usize| dims.contracting[side].iter().max() < free[side].iter().min() && terms > 1;
+    let layout = |side: usize, terms_first: bool| {
         let elements = matrices[side].elements();
         MatmulOperand {
             elements,
             offset: 0,
             member_stride: elements / batch,
-            line_stride: terms,
-            transposed: side == 1,
+            line_stride: if terms_first { size(side, &free[side]) } else { terms },
+            transposed: terms_first == (side == 0),
         }
-    });
+    };
     let result = if ty.dtype.is_narrow() { DType::F32 } else { ty.dtype };
     let arithmetic = Arithmetic { operands: matrices[0].dtype, result, tf32: false };
     let scales: Values = left_scale.into_iter().chain(right_scale).collect();
-    let matmul =
-        Matmul { right: matrices[1].dtype, scale: !scales.is_empty(), ..Matmul::new(arithmetic, sizes, layouts) };
-    let problem = Problem::Matmul(matmul);
-    let library = problem.signature().and_then(|_| choose(problem))?;
-    let order = |side: usize| [&dims.batch[side][..], &free[side], &dims.contracting[side]].concat().into();
+    let taken = |terms_first: [bool; 2]| {
+        let plain = Matmul::new(arithmetic, sizes, [0, 1].map(|side| layout(side, terms_first[side])));
+        let matmul = Matmul { right: matrices[1].dtype, scale: !scales.is_empty(), ..plain };
+        let problem = Problem::Matmul(matmul);
+        Some((problem.signature().and_then(|_| choose(problem))?, matmul, terms_first))
+    };
+    let (library, matmul, terms_first) = [[0, 1].map(has_terms_first), [false; 2]].into_iter().find_map(taken)?;
+    let order = |side: usize| {
+        let [free, terms] = [&free[side][..], &dims.contracting[side]];
+        let [lines, along] = if terms_first[side] { [terms, free] } else { [free, terms] };
+        [&dims.batch[side][..], lines, along].concat().into()
+    };
     Some(Fp8Call { library, matmul, factors: [(left, order(0)), (right, order(1))], scales, shape: ty.shape.clone() })
 }
 

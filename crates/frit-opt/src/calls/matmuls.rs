@@ -10,7 +10,7 @@ use frit_types::{ArrayType, Dims, Library, Matmul, MatmulOperand, MatmulSizes, P
 
 use super::epilogue::{self, Epilogue, Users};
 use super::strided::Strided;
-use super::{Site, completed, emit, ordered, restored};
+use super::{Site, THIN, completed, emit, ordered, restored};
 use crate::rewrite::Rewriter;
 
 /// Against so few rows or columns, a GPU multiplies a matrix as fast as it reads it. A kernel then does that in a third
@@ -37,6 +37,11 @@ struct Operand {
 }
 
 pub(super) fn pose(site: &Site, users: &Users) -> Option<MatmulCall> {
+    pose_with(site, users, false).or_else(|| site.arithmetic.has_bytes().then(|| pose_with(site, users, true))?)
+}
+
+/// With `along_terms`, the lines of both factors are terms, as tensor cores want bytes.
+fn pose_with(site: &Site, users: &Users, along_terms: bool) -> Option<MatmulCall> {
     let (dims, views) = (site.dims, [0, 1].map(|side| Strided::of(site.survey, site.op.operands[side])));
     let (viewed, wanted) = follow_transposes(site, users);
     // A result whose rows are contiguous is the matmul of the transposes, the other way round.
@@ -56,7 +61,7 @@ pub(super) fn pose(site: &Site, users: &Users) -> Option<MatmulCall> {
         let factors = [first, second].map(|side| {
             let (batch, terms) = (pick(&dims.batch[side], &batch), pick(&dims.contracting[side], &terms));
             let [down, across] = if side == first { [&free[side], &terms] } else { [&terms, &free[side]] };
-            operand(site, side, &views[side], [&batch, down, across], side == second)
+            operand(site, side, &views[side], [&batch, down, across], along_terms.then_some(side == second))
         });
         (batch, factors)
     });
@@ -81,6 +86,10 @@ pub(super) fn pose(site: &Site, users: &Users) -> Option<MatmulCall> {
         return None;
     }
 
+    if library == Library::Gemm && is_better_fused(site, users, &matmul, &factors, viewed) {
+        return None;
+    }
+
     let result = site.op.results[0];
     let places = |side: usize| free[side].iter().map(move |&dim| site.place(side, dim));
     let order = batch.into_iter().chain(places(first)).chain(places(second));
@@ -93,6 +102,22 @@ pub(super) fn pose(site: &Site, users: &Users) -> Option<MatmulCall> {
     };
     let (terms, order) = (bias.into_iter().chain(addend).collect(), (0..site.survey.types[last].rank()).collect());
     Some(MatmulCall { last, library, matmul, terms, order, ..plain })
+}
+
+/// A thin matmul has one array that is much larger than the others. A kernel may never have to store that.
+fn is_better_fused(site: &Site, users: &Users, matmul: &Matmul, factors: &[Operand; 2], result: Value) -> bool {
+    let MatmulSizes { rows, columns, terms, .. } = matmul.sizes;
+    let is_in_memory =
+        |side: usize| factors[side].copy.is_none() && epilogue::is_stored(site.survey, factors[side].value);
+    match [rows, columns, terms].map(|side| side < THIN) {
+        [false, false, false] => false,
+        // A kernel reads the lines of such a matrix as they are, and a library would transpose them.
+        [true, false, false] if rows == 1 && matmul.factors[1].transposed => true,
+        [true, false, false] => !is_in_memory(1),
+        [false, true, false] => columns == 1 || !is_in_memory(0),
+        [false, false, true] => terms == 1 || !users.positions(result).is_empty(),
+        _ => true,
+    }
 }
 
 /// The last of the transposes through which alone the matmul is used, and the order in which that has the matmul's
@@ -117,12 +142,18 @@ fn follow_transposes(site: &Site, users: &Users) -> (Value, Dims) {
 }
 
 /// `dims` are those of the batch, of the matrices' rows, and of their columns.
-fn operand(site: &Site, side: usize, view: &Strided, [batch, down, across]: [&Dims; 3], is_right: bool) -> Operand {
+fn operand(
+    site: &Site,
+    side: usize,
+    view: &Strided,
+    [batch, down, across]: [&Dims; 3],
+    transposed: Option<bool>,
+) -> Operand {
     let least_stride = |dims: &Dims| {
         let moving = dims.iter().filter(|&&dim| view.shape[dim] > 1 && view.strides[dim] > 0);
         moving.map(|&dim| view.strides[dim]).min().unwrap_or(usize::MAX)
     };
-    let transposed = if site.arithmetic.has_bytes() { is_right } else { least_stride(down) < least_stride(across) };
+    let transposed = transposed.unwrap_or(least_stride(down) < least_stride(across));
     let [lines, along] = if transposed { [across, down] } else { [down, across] };
     let [members, count, length] = [batch, lines, along].map(|dims| dims.iter().map(|&dim| view.shape[dim]).product());
 

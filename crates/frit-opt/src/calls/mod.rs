@@ -25,6 +25,9 @@ use crate::builder::Builder;
 use crate::rewrite::rewrite;
 use crate::survey::{Survey, any_op};
 
+/// A matmul with a shorter side than this takes about as long as moving its arrays does.
+const THIN: usize = 8;
+
 /// Visits each region that the host may run, and tells whether it lies in a loop that could be one kernel.
 fn for_each_region<'p>(region: &'p Region, in_loop: bool, visit: &mut impl FnMut(&'p Region, bool)) {
     let in_loop = in_loop && !any_op(region, |op| op.kind == OpKind::Barrier);

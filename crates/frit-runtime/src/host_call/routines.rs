@@ -1,9 +1,11 @@
-//! Factorisations and transforms, one member of the batch at a time.
+//! Factorisations and transforms, one member of the batch at a time, or a few small ones.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
-use frit_library::{Element, Threads, Transform};
+use frit_library::{Element, Matrix, Solve, Transform, batched};
 use frit_types::{DType, Result, Routine, SizedRoutine, TriangularSolve};
+use frit_workers::{Threads, share};
 
 use crate::Watch;
 
@@ -26,21 +28,31 @@ impl Routines {
     pub fn solve(&self, args: &[&[u8]], results: &mut [&mut [u8]], threads: Threads, watch: Watch) -> Result<()> {
         let SizedRoutine { routine, sizes, .. } = &self.problem;
         if let Routine::Fft { inverse, .. } = *routine {
-            let transform = self.transform.get_or_init(|| Transform::new(self.element(), sizes, inverse));
+            let transform =
+                self.transform.get_or_init(|| Transform::new(self.element(), self.problem.members(), sizes, inverse));
             transform.run(args[0], results[0], threads);
             return Ok(());
         }
         let (members, work) = (self.problem.members(), sizes[0] * sizes[1] * self.problem.order());
         let per_part = if work >= WIDE_WORK && !routine.is_iterative() { members } else { PART_WORK.div_ceil(work) };
+        let lanes = self.lanes();
+        let per_part = per_part.next_multiple_of(lanes.unwrap_or(1));
         let mut rest: Vec<&mut [u8]> = results.iter_mut().map(|result| &mut **result).collect();
         let parts = (0..members).step_by(per_part).map(|first| {
             let count = per_part.min(members - first);
             (first..first + count, take_share(&mut rest, count, members - first))
         });
-        frit_library::share(threads, parts.collect(), |(part, mut rest)| {
+        share(threads, parts.collect(), |(part, mut rest)| {
+            let args_of = |own: Range<usize>| -> Vec<&[u8]> {
+                args.iter()
+                    .map(|all| &all[own.start * (all.len() / members)..own.end * (all.len() / members)])
+                    .collect()
+            };
+            if lanes.is_some() && !watch.is_interrupted() {
+                return self.solve_in_lanes(&args_of(part), &mut rest);
+            }
             for member in part.clone().take_while(|_| !watch.is_interrupted()) {
-                let own = |all: &'_ [u8]| member * (all.len() / members)..(member + 1) * (all.len() / members);
-                let args: Vec<&[u8]> = args.iter().map(|all| &all[own(all)]).collect();
+                let args = args_of(member..member + 1);
                 let mut results = take_share(&mut rest, 1, part.end - member);
                 let status = results.pop_if(|_| self.problem.can_fail());
                 let failed = !self.solve_one(&args, results, threads);
@@ -48,6 +60,32 @@ impl Routines {
             }
         });
         watch.check()
+    }
+
+    /// How many members are solved at once, if it is more than one.
+    fn lanes(&self) -> Option<usize> {
+        let SizedRoutine { routine, sizes, .. } = &self.problem;
+        let (elements, order) = (sizes[0] * sizes[1], self.problem.order());
+        let is_small = match routine {
+            Routine::Cholesky { .. } | Routine::Lu => elements <= batched::MAX_FACTORED,
+            Routine::TriangularSolve(_) => elements <= batched::MAX_SOLVED && order * order <= batched::MAX_FACTORED,
+            _ => false,
+        };
+        batched::lanes(self.element(), self.problem.members()).filter(|_| is_small)
+    }
+
+    fn solve_in_lanes(&self, args: &[&[u8]], results: &mut [&mut [u8]]) {
+        let (element, sizes, order) = (self.element(), &self.problem.sizes, self.problem.order());
+        let last = Matrix { element, rows: sizes[0], columns: sizes[1], bytes: args[args.len() - 1] };
+        match (self.problem.routine, results) {
+            (Routine::Cholesky { .. }, [factors, failures]) => batched::cholesky(last, factors, failures),
+            (Routine::Lu, [factors, pivots]) => batched::lu(last, factors, pivots),
+            (Routine::TriangularSolve(how), [solutions]) => {
+                let a = Matrix { element, rows: order, columns: order, bytes: args[0] };
+                batched::triangular_solve(a, last, solve(how), solutions);
+            }
+            _ => unreachable!("it is not batched"),
+        }
     }
 
     /// Whether it succeeded.
@@ -60,8 +98,8 @@ impl Routines {
         match self.problem.routine {
             Routine::Cholesky { .. } => return cholesky(a, next(), threads),
             Routine::Lu => lu(a, next(), next(), threads),
-            Routine::TriangularSolve(TriangularSolve { left, lower, unit_diagonal, transpose, conjugate }) => {
-                let (how, order) = (Solve { left, lower, unit_diagonal, transpose, conjugate }, self.problem.order());
+            Routine::TriangularSolve(how) => {
+                let (how, order) = (solve(how), self.problem.order());
                 triangular_solve(matrix(0, order, order), matrix(1, sizes[0], sizes[1]), how, next(), threads);
             }
             Routine::Qr => qr(a, next(), next(), threads),
@@ -69,7 +107,7 @@ impl Routines {
             Routine::HouseholderProduct => householder_product(a, matrix(1, sizes[2], 1), next(), threads),
             Routine::Hessenberg => hessenberg(a, next(), next(), threads),
             Routine::Tridiagonal => tridiagonal(a, next(), next(), threads),
-            Routine::Eigh => return eigh(a, next(), next()),
+            Routine::Eigh => return eigh(a, next(), next(), threads),
             Routine::Svd { vectors, .. } => return svd(a, next(), vectors.then(|| [next(), next()]), threads),
             Routine::Eig { left, right } => return eig(a, next(), [left, right].map(|on| on.then(&mut next)), threads),
             Routine::Schur => return schur(a, next(), next(), threads),
@@ -86,6 +124,10 @@ impl Routines {
             _ => Element::C128,
         }
     }
+}
+
+fn solve(TriangularSolve { left, lower, unit_diagonal, transpose, conjugate }: TriangularSolve) -> Solve {
+    Solve { left, lower, unit_diagonal, transpose, conjugate }
 }
 
 /// Cuts the first `count` members off arrays that have `members`.

@@ -28,7 +28,9 @@ impl Writer {
                 .flag("bias", *bias)
                 .flag("addend", *addend)
                 .flag("gelu", *gelu),
-            Problem::Convolution(Convolution { wanted, arithmetic, images, groups, inputs, outputs, axes }) => {
+            Problem::Convolution(convolution) => {
+                let Convolution { wanted, arithmetic, images, groups, inputs, outputs, axes, outputs_last } =
+                    convolution;
                 self.one("wanted", wanted).arithmetic(*arithmetic).list("sizes", &[images, groups, inputs, outputs]);
                 for &role in Role::ALL {
                     self.list(role.name(), &axes.iter().map(|axis| axis.length(role)).collect::<Vec<_>>());
@@ -36,6 +38,7 @@ impl Writer {
                 self.per_dim("strides", axes.iter().map(|axis| &axis.stride), 1)
                     .per_dim("dilations", axes.iter().map(|axis| &axis.dilation), 1)
                     .per_dim("low", axes.iter().map(|axis| &axis.low), 0)
+                    .flag("outputs_last", *outputs_last)
             }
         }
     }
@@ -113,6 +116,7 @@ impl Reader<'_> {
             inputs: sizes[2],
             outputs: sizes[3],
             axes: (0..rank).map(axis).collect(),
+            outputs_last: self.flag("outputs_last")?,
         })
     }
 

@@ -1,4 +1,4 @@
-//! Work on the caller's threads. It is cut up by its sizes alone, so results have the same bits on any number of them.
+//! Work on threads that the caller keeps.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Mutex, PoisonError};
