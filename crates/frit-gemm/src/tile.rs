@@ -107,7 +107,7 @@ impl Tile<'_> {
         let Packed { band, panels, gathered: [left_room, right_room], crossed } = packed;
         let (stride, left) = (self.stride(), self.factors[0]);
         let reuses_strip = finish.is_some() && terms.len() <= self.block_terms;
-        let is_left_in_place = left.dtype == self.word.sum() && self.panels() <= 2 * FEW_PASSES;
+        let packed_steps = [ROW_VECTORS * VECTOR_BYTES, VECTOR_BYTES / self.word.lanes()];
         let band = room(band, BAND_ROWS * ROW_VECTORS);
         for block in cut(terms.clone(), self.block_terms) {
             let words = block.len().div_ceil(self.word.terms());
@@ -115,19 +115,20 @@ impl Tile<'_> {
             let panels = self.right_in_place(right).map_or_else(|| self.pack_right(right, panels, crossed), Ok)?;
             for rows in cut(self.rows.clone(), BAND_ROWS) {
                 let lines = self.lines(0, rows.clone(), block.clone(), left_room);
-                if !left.along_terms {
+                let in_place = self.left_in_place(lines);
+                if !left.along_terms && in_place.is_none() {
                     self.pack_band(lines, band, crossed)?;
                 }
                 for strip in cut(rows.clone(), STRIP_ROWS) {
                     let first = strip.start - rows.start;
-                    let packed = if !left.along_terms {
-                        (cast_slice(&band[first * ROW_VECTORS..]), ROW_VECTORS * VECTOR_BYTES)
-                    } else if is_left_in_place {
-                        (&lines.bytes[first * lines.stride..], lines.stride)
-                    } else {
+                    let packed = if let Some(steps) = in_place {
+                        (&lines.bytes[first * steps[0]..], steps)
+                    } else if left.along_terms {
                         let to = Places { vectors: band, down: ROW_VECTORS, across: 1 };
                         self.packer(0).pack(lines.from(first, STRIP_ROWS), to)?;
-                        (cast_slice(band), ROW_VECTORS * VECTOR_BYTES)
+                        (cast_slice(band), packed_steps)
+                    } else {
+                        (cast_slice(&band[first * ROW_VECTORS..]), packed_steps)
                     };
                     let sums = &mut sums[if reuses_strip { 0 } else { (strip.start - self.rows.start) * stride }..];
                     let (rows, adds) = (strip.len(), block.start > terms.start);
@@ -158,6 +159,15 @@ impl Tile<'_> {
         let Factor { source, along_terms, .. } = self.factors[side];
         let [lines, part] = if along_terms { [own, terms] } else { [terms, own] };
         source.lines(self.member, lines, part, room)
+    }
+
+    /// The bytes to the next row and to the next word. Columns have to be so close that a block of them takes no more
+    /// of the first-level cache than two packed strips.
+    fn left_in_place(&self, lines: Lines) -> Option<[usize; 2]> {
+        let (Factor { dtype, along_terms, .. }, size) = (self.factors[0], VECTOR_BYTES / self.word.lanes());
+        let is_close = along_terms || lines.stride <= 2 * STRIP_ROWS * size;
+        let steps = if along_terms { [lines.stride, size] } else { [size, lines.stride] };
+        (dtype == self.word.sum() && is_close && self.panels() <= 2 * FEW_PASSES).then_some(steps)
     }
 
     /// The last panel may take in other numbers, which only reach sums that are left out.

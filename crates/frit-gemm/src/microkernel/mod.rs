@@ -19,8 +19,8 @@ pub const BLOCK_VECTORS: usize = 16;
 
 /// `sums = strip panels`, or `+=` if it `adds`. Its factors are words, whether packed or where the caller has them.
 pub struct Job<'a> {
-    /// Its rows are so many bytes apart.
-    pub strip: (&'a [u8], usize),
+    /// With the bytes to its next row, and to a row's next word.
+    pub strip: (&'a [u8], [usize; 2]),
     /// The sums have room for a whole strip.
     pub rows: usize,
     pub panels: Panels<'a>,
@@ -128,12 +128,12 @@ impl<W: Pod, R: Registers, Splat: Fn(W) -> R, Step: Fn(R, R, R) -> R, Add: Fn(R,
     )]
     #[allow(unsafe_code, reason = "a check of bounds for each load would take the registers and slots of the loads")]
     fn multiply<const ROWS: usize, const PANELS: usize>(&self, job: &mut Job, row: usize, panel: usize) {
-        let (Job { strip: (strip, stride), words, panels, .. }, zero) = (&*job, R::load(Vector::ZERO));
+        let (Job { strip: (strip, [down, across]), words, panels, .. }, zero) = (&*job, R::load(Vector::ZERO));
         assert!(*words > 0 && panel + PANELS <= panels.count && panels.have(*words));
         // Rows that are missing are the last one again.
-        let mut rows = [strip.as_ptr().cast::<W>(); ROWS];
+        let (mut rows, length) = ([strip.as_ptr(); ROWS], (words - 1).strict_mul(*across).strict_add(size_of::<W>()));
         for i in 0..ROWS {
-            rows[i] = strip[(row + i).min(job.rows - 1) * stride..][..words.strict_mul(size_of::<W>())].as_ptr().cast();
+            rows[i] = strip[(row + i).min(job.rows - 1) * down..][..length].as_ptr();
         }
         if job.adds {
             for i in 0..ROWS {
@@ -154,8 +154,8 @@ impl<W: Pod, R: Registers, Splat: Fn(W) -> R, Step: Fn(R, R, R) -> R, Add: Fn(R,
                 }
             }
             for i in 0..ROWS {
-                // SAFETY: The row is a slice of so many words, and any bytes are a word.
-                let left = (self.splat)(unsafe { rows[i].add(k).read_unaligned() });
+                // SAFETY: The row is a slice that reaches to its last word, and any bytes are a word.
+                let left = (self.splat)(unsafe { rows[i].add(k * across).cast::<W>().read_unaligned() });
                 for j in 0..PANELS {
                     sums[i][j] = (self.step)(sums[i][j], left, right[j]);
                 }
