@@ -76,8 +76,8 @@ pub enum Block {
     Given(usize),
     /// It is a [phase](crate::phases) of a kernel whose blocks have so many.
     Phase(usize),
-    /// The group is a block, and its instance is not the layout's but a tile of the fusion's nests.
-    Nests,
+    /// The fusion's nests, which take the place of the tile, have so many.
+    Nests(usize),
 }
 
 impl Layout {
@@ -101,8 +101,7 @@ impl Layout {
     pub fn block_threads(&self, axes: &[usize], target: &Target) -> usize {
         let (warp, most) = (target.warp as usize, target.max_block_threads as usize);
         match self.scope(target) {
-            _ if let Block::Given(block) | Block::Phase(block) = self.block => block,
-            _ if self.block == Block::Nests => self.group,
+            _ if let Block::Given(block) | Block::Phase(block) | Block::Nests(block) = self.block => block,
             Scope::Grid => (self.group / grid_blocks(target)).max(BLOCK_WARPS * warp).min(most),
             _ if self.group > warp => self.group,
             _ => {

@@ -53,7 +53,7 @@ use self::results::Reuse;
 use self::tiles::Tiles;
 use self::values::ValueTable;
 use crate::graph::{Graph, is_view};
-use crate::layout::{Block, Layout};
+use crate::layout::Layout;
 use crate::passes::{self, Draft};
 use crate::plan::Fusion;
 use crate::plan::estimate::Estimate;
@@ -117,7 +117,7 @@ pub fn lower<'p>(
 ) -> Result<Lowered> {
     let (block_threads, active) =
         (layout.block_threads(&fusion.axes, target), layout.instances(&fusion.axes).saturating_mul(layout.group));
-    let nests = fusion.nests.as_ref().filter(|_| layout.block == Block::Nests);
+    let nests = fusion.nests_under(layout);
     let active = nests.map_or(active, |nests| nests.blocks() * block_threads);
     let blocks = active.div_ceil(block_threads);
     let too_many = |_| Error::Unsupported(format!("a kernel needs {blocks} blocks, and a grid has at most 2^31 - 1"));
@@ -126,7 +126,7 @@ pub fn lower<'p>(
     let mut code = Code::new(target, retry.wide);
     let instance = &Instance::locate(&mut code, graph, fusion, layout, retry);
     code.b.hoist_budget = instance.spare_registers(estimate);
-    let guard = code.b.as_constant(instance.exists).is_none().then_some(instance.exists);
+    let guard = (nests.is_none() && code.b.as_constant(instance.exists).is_none()).then_some(instance.exists);
     let mut lowering = Lowering {
         graph,
         fusion,

@@ -43,7 +43,7 @@ pub struct Fusion<'p> {
     pub layouts: Vec<(Layout, Estimate)>,
     pub rivals: Vec<Rival>,
     /// What a layout of [`Block::Nests`] stands for.
-    pub nests: Option<Nests<'p>>,
+    nests: Option<Nests<'p>>,
 }
 
 /// The estimates of a loop in a fusion that could have stayed on the host.
@@ -237,9 +237,16 @@ impl<'p> Fusion<'p> {
     pub fn prefer_nests(&mut self, graph: &'p Graph<'p>, search: &Search) {
         self.nests = Nests::of(graph, self, search.target).filter(|_| search.forced_group.is_none());
         if let Some(nests) = &self.nests {
-            let layout = Layout { tile: self.axes.clone(), group: nests.block_threads, block: Block::Nests };
+            let is_shared = !search.target.is_simd() && nests.nests.iter().any(|nest| nest.staging.is_some());
+            let (group, block) = (if is_shared { nests.block_threads } else { 1 }, Block::Nests(nests.block_threads));
+            let layout = Layout { tile: self.axes.clone(), group, block };
             self.layouts = vec![(layout, nests.estimate(self.estimate(), search.target))];
         }
+    }
+
+    /// A phase has another layout.
+    pub fn nests_under(&self, layout: &Layout) -> Option<&Nests<'p>> {
+        self.nests.as_ref().filter(|_| matches!(layout.block, Block::Nests(_)))
     }
 
     /// The loop that may be faster on the host after all, now that the kernel's code has been `judged`.

@@ -9,7 +9,6 @@ use std::fmt::{self, Formatter};
 use frit_ir::text::listed;
 
 use super::{Fusion, Host, Node, Plan};
-use crate::layout::Block;
 use crate::plan::nest::{Nest, Nests};
 use crate::stage::Stage;
 use crate::stage::print::{Printer, line};
@@ -47,7 +46,7 @@ impl Fusion<'_> {
         )?;
         for (layout, estimate) in &self.layouts {
             let (tile, micros) = (listed(&layout.tile), estimate.time / 1e3);
-            let Some(Nests { nests, rounds, .. }) = self.nests.as_ref().filter(|_| layout.block == Block::Nests) else {
+            let Some(Nests { nests, rounds, .. }) = self.nests_under(layout) else {
                 line(
                     f,
                     depth + 1,
