@@ -63,8 +63,8 @@ def test_windows_that_overlap():
 
 @pytest.mark.devices("cpu")
 def test_owners_apply_their_rows_in_order():
-    indices, updates = np.random.default_rng(0).integers(-3, 1003, 9001, np.int32), normal(9001, 67)
-    expected = np.zeros((1000, 67), "f")
+    indices, updates = np.random.default_rng(0).integers(-3, 1003, 9001, np.int32), normal(9001, 267)
+    expected = np.zeros((1000, 267), "f")
     np.add.at(expected, indices[indices < 1000], updates[indices < 1000])
     got = on_frit(lambda t, i, u: t.at[i].add(u, mode="drop"), np.zeros_like(expected), indices, updates)
     np.testing.assert_array_equal(got, expected)

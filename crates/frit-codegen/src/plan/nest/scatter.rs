@@ -15,8 +15,9 @@ use crate::stage::Stage;
 /// The windows that a GPU's thread compares, each with every other, and the most instructions for all of them.
 const MERGED: usize = 8;
 const MAX_CODE: f64 = 1200.0;
-/// Each of a CPU's owners reads all the indices, so there is one for so many elements of a window, and of all windows.
-const WINDOW_PER_OWNER: usize = 16;
+/// Each of a CPU's owners reads all the indices and mispredicts a branch on many, so there is one for so many elements of
+/// a window, and of all windows. On two cores, four owners took three times as long as one over windows of 64.
+const WINDOW_PER_OWNER: usize = 128;
 const POINTS_PER_OWNER: usize = 1 << 16;
 
 /// Whether a stage is a scatter that is faster in a nest, if it writes straight into its array.
