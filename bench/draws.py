@@ -88,7 +88,7 @@ class Draw:
         return np.sort(indices) if order == "sorted" else indices
 
     def matrices(self, batch: int, order: int, dtype: str) -> np.ndarray:
-        """Symmetric, with eigenvalues between about 1 and 5."""
+        """Symmetric, with most eigenvalues between 1 and 5. A few of a large batch of small ones are not definite."""
         a = self.array((batch, order, order), dtype)
         return (a + a.swapaxes(1, 2)) / math.sqrt(2 * order) + 3.5 * np.eye(order, dtype=dtype)
 

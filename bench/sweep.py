@@ -51,7 +51,7 @@ def disagreement(outputs: Any, references: Any, tolerance: float) -> str:
         is_inexact = jax.dtypes.issubdtype(ref.dtype, np.inexact)
         bound = (NARROW_TOLERANCE if ref.itemsize == 2 else tolerance) if is_inexact else 0
         out, ref = (array.astype(np.complex128 if np.iscomplexobj(ref) else np.float64) for array in (out, ref))
-        differs = out != ref
+        differs = (out != ref) & ~(np.isnan(out) & np.isnan(ref))
         error = np.linalg.norm(out[differs] - ref[differs]) / np.linalg.norm(ref[np.isfinite(ref)])
         if not error <= bound:
             return f"WRONG by {error:.0e}"
