@@ -17,7 +17,7 @@ fn each_card_gets_the_lowest_version_and_unknown_ones_portable_code() {
     assert_eq!(header(75).unwrap(), ".version 6.3.target sm_75");
     assert_eq!(header(88).unwrap(), ".version 7.4.target sm_87");
     assert_eq!(header(120).unwrap(), ".version 8.7.target sm_120");
-    assert_eq!(header(250).unwrap(), ".version 7.8.target sm_90");
+    assert_eq!(header(250).unwrap(), ".version 8.1.target sm_90");
     assert!(header(70).unwrap_err().to_string().contains("from sm_75 up, not sm_70"));
     for sm in [80, 87, 88, 89, 100, 103, 110, 120, 121] {
         inspect(&[add(1)], &Target::nvidia(sm), &real_ptxas(), &Default::default()).unwrap();
