@@ -32,6 +32,15 @@ def test_drawn_operations_agree_with_xla(kind):
         agree(case.fn, *case.args, tolerance=0 if kind in MOVES else 1e-5, **NESTS)
 
 
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "complex64"])
+@pytest.mark.parametrize("after", [lambda x: x, lambda x: (x * x + 1) % 7 if x.dtype.kind != "c" else x * x])
+@pytest.mark.parametrize("inner", [(), (3,)])
+def test_narrow_columns_share_their_rows(dtype, after, inner):
+    columns = [whole_numbers(dtype, 20011, width, *inner) for width in (1, 2, 3, 5, 8, 1, 9, 27)]
+    agree(lambda *xs: after(jnp.concatenate(xs, 1)), *columns)
+
+
 def test_a_transposed_operand_beside_a_donated_one():
     x, y = normal(67, 45), normal(45, 67)
     function = jax.jit(lambda x, y: x.T + y, donate_argnums=1, compiler_options=NESTS)

@@ -46,6 +46,13 @@ pub fn tile<'p>(probe: Probe, parts: Vec<Part<'p>>, target: &Target) -> Nests<'p
     let points: usize = parts.iter().map(|(nest, _)| nest.points()).sum();
     let bytes: usize = parts.iter().map(|(nest, found)| nest.points() * found.stores[0].bytes).sum();
     let mut tilers: Vec<Tiler> = parts.into_iter().map(|part| Tiler::new(part, points, target)).collect();
+    if let Some(rows) = rows_of_columns(&tilers, bytes, target) {
+        tilers.sort_by(|a, b| a.nest.origin.cmp(&b.nest.origin));
+        tilers.iter_mut().for_each(|tiler| tiler.as_column(rows));
+        let nests: Vec<Nest> = tilers.into_iter().map(|tiler| tiler.nest).collect();
+        let rounds = nests.iter().map(Nest::blocks).max().unwrap_or(1);
+        return Nests { nests, rounds, block_threads: target.warp as usize };
+    }
     let warps = if let Some(listed) = tilers[0].nest.scatter_listed() {
         let warps = WARPS.min((target.max_block_threads / target.warp) as usize);
         match target.is_simd() {
@@ -70,6 +77,23 @@ pub fn tile<'p>(probe: Probe, parts: Vec<Part<'p>>, target: &Target) -> Nests<'p
     let blocks: usize = nests.iter().map(Nest::blocks).sum();
     let rounds = if nests.len() > 1 { (bytes / cache).min(blocks / (2 * nests.len())).max(1) } else { 1 };
     Nests { nests, rounds, block_threads: warps * target.warp as usize }
+}
+
+/// On a CPU, nests that are narrow *columns* of the same rows take a few rows each, from left to right. A cache line is then
+/// finished while it is near, and by one thread. Gives the rows of a round, if all nests are such columns.
+fn rows_of_columns(tilers: &[Tiler], bytes: usize, target: &Target) -> Option<usize> {
+    let [Tiler { nest: first, .. }, _, ..] = tilers else { return None };
+    let all_rows = first.loops[0].size;
+    // The inputs take the other half of the cache.
+    let rows = (all_rows * (target.own_cache_bytes / 2) / bytes.max(1)).max(1).next_multiple_of(target.warp as usize);
+    let is_column = |tiler @ Tiler { nest, found, .. }: &Tiler| {
+        nest.loops[0].size == all_rows
+            && nest.points() / all_rows * rows <= CACHED_TILE
+            && std::ptr::eq(nest.roots[0], first.roots[0])
+            && tiler.strides(&found.stores[0])[0] * all_rows * found.stores[0].bytes == bytes
+            && found.loads.iter().all(|load| tiler.other_order(load).is_none())
+    };
+    (target.is_simd() && rows < all_rows && tilers.iter().all(is_column)).then_some(rows)
 }
 
 pub(super) struct Tiler<'a, 'p> {
@@ -197,12 +221,23 @@ impl<'a, 'p> Tiler<'a, 'p> {
         self.nest.staging = Some(Staging { values, order, run: 1 });
     }
 
-    /// Joins rows that are shorter than a vector. So many vectors then stand side by side
-    /// that each lane has the same place in its row every time.
+    /// Its rows lie apart in the outputs, so joining them costs more in stores than a few instructions save.
+    fn as_column(&mut self, rows: usize) {
+        self.nest.loops.iter_mut().for_each(|each| each.tile = each.size);
+        self.nest.loops[0].tile = rows;
+        self.unroll_rows_from(if self.nest.cost < SHORT_LOOP { 2 } else { self.target.warp as usize });
+    }
+
     pub(super) fn unroll_rows(&mut self) {
+        self.unroll_rows_from(self.target.warp as usize);
+    }
+
+    /// Joins rows of fewer than `least` runs. So many vectors then stand side by side that each lane has the same place in
+    /// its row every time.
+    fn unroll_rows_from(&mut self, least: usize) {
         let (lanes, cost, run, mut period) = (self.target.warp as usize, self.nest.cost, self.interleaved, 1);
         while let [.., _, row] = self.nest.loops[..]
-            && row.size < lanes * run
+            && row.size < least * run
             && self.nest.scatter_listed().is_none()
         {
             period = row.size.div_ceil(run);
