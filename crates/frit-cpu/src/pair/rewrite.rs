@@ -21,7 +21,11 @@ pub fn paired(kernel: &Kernel) -> Kernel {
     let mut writer = Writer { kernel: &mut pair, stmts: vec![] };
     let [lane, number] = [Expr::Thread, Expr::Block].map(|expr| writer.define(Ty::I32, expr));
     let half = writer.with_constant(Binary::UShr, lane, lanes.ilog2().into());
-    let first = writer.with_constant(Binary::Shl, number, 1);
+    let own = writer.with_constant(Binary::Shl, number, 1);
+    // An odd last block is the second half, beside its idle neighbour. A half beyond the arrays would have its masked
+    // accesses on absent pages, which made a kernel 50 times as slow on Zen 5.
+    let is_even = blocks.is_multiple_of(2);
+    let first = if is_even { own } else { writer.with_constant(Binary::Min, own, (blocks - 2).into()) };
     let last_lane = writer.define(Ty::I32, Expr::Const((lanes - 1).into()));
     let halves = Halves {
         half,
@@ -30,11 +34,11 @@ pub fn paired(kernel: &Kernel) -> Kernel {
         distances,
     };
     halves.rewrite(writer.kernel, &mut body);
-    if blocks.is_multiple_of(2) {
+    if is_even {
         writer.stmts.append(&mut body);
     } else {
-        let [block, count] = [halves.block, Expr::Const(blocks.into())].map(|expr| writer.define(Ty::I32, expr));
-        let condition = writer.define(Ty::Pred, Expr::CompareUnsigned(Direction::Lt, block, count));
+        let block = writer.define(Ty::I32, halves.block);
+        let condition = writer.define(Ty::Pred, Expr::CompareUnsigned(Direction::Ge, block, own));
         writer.stmts.push(Stmt::If { condition, then: body, otherwise: vec![] });
     }
     pair.body = writer.stmts;
