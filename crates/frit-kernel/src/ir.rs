@@ -210,6 +210,22 @@ named_enum! {
     }
 }
 
+impl Atomic {
+    /// The operation that it applies to the cell and the value.
+    pub fn combiner(self) -> Binary {
+        match self {
+            Self::Add => Binary::Add,
+            Self::Min => Binary::Min,
+            Self::Max => Binary::Max,
+            Self::UMin => Binary::UMin,
+            Self::UMax => Binary::UMax,
+            Self::And => Binary::And,
+            Self::Or => Binary::Or,
+            Self::Xor => Binary::Xor,
+        }
+    }
+}
+
 /// What a [`Stmt::Exchange`] does to its cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Exchange {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use cranelift_entity::SecondaryMap;
-use frit_kernel::{Atomic, Binary, Mem, Memory, Space, eval};
+use frit_kernel::{Mem, Memory, Space, eval};
 use frit_runtime::DevicePtr;
 
 use crate::Fault;
@@ -257,25 +257,12 @@ fn transfer<const N: usize>(
         action => active(mask).for_each(|lane| {
             let (old, value) = (read(bytes, lane), rows.get(row, lane));
             let new = match action {
-                Action::Atomic(op) => eval::binary(combiner(op), memory.cell.ty(), old, value),
+                Action::Atomic(op) => eval::binary(op.combiner(), memory.cell.ty(), old, value),
                 Action::SwapIfEqual(expected) if rows.get(expected, lane) == old => value,
                 _ => old,
             };
             write(bytes, lane, new);
             access.before.into_iter().for_each(|before| rows.set(before, lane, old));
         }),
-    }
-}
-
-fn combiner(op: Atomic) -> Binary {
-    match op {
-        Atomic::Add => Binary::Add,
-        Atomic::Min => Binary::Min,
-        Atomic::Max => Binary::Max,
-        Atomic::UMin => Binary::UMin,
-        Atomic::UMax => Binary::UMax,
-        Atomic::And => Binary::And,
-        Atomic::Or => Binary::Or,
-        Atomic::Xor => Binary::Xor,
     }
 }

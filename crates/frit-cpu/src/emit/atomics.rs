@@ -1,6 +1,6 @@
 //! Atomics and exchanges. Where no other thread can reach the cell, they are plain loads and stores.
 
-use frit_kernel::{Address, Atomic, Binary, Cast, Cell, Exchange, Reg, Space, Ty};
+use frit_kernel::{Address, Atomic, Cast, Cell, Exchange, Reg, Space, Ty};
 use frit_types::Direction;
 use smallvec::smallvec;
 
@@ -18,7 +18,7 @@ impl Emitter<'_> {
         let is_apart = |pattern: &Pattern| pattern.certain && pattern.steps[..lanes].is_sorted_by(|a, b| a < b);
         let combine = |this: &mut Self, access: Access| {
             let old = this.b.load_lanes(access);
-            let new = this.b.binary(combiner(op), old, vector);
+            let new = this.b.binary(op.combiner(), old, vector);
             this.b.store_lanes(access, new);
         };
         if let Some(pattern) = self.index_pattern(address).filter(|pattern| !is_contended && is_apart(pattern)) {
@@ -65,7 +65,7 @@ impl Emitter<'_> {
     fn update(&mut self, op: Atomic, cell: Cell, location: Location, value: Value, is_contended: bool) -> Value {
         if !is_contended {
             let old = self.b.load(cell, location);
-            let new = self.b.binary(combiner(op), old, value);
+            let new = self.b.binary(op.combiner(), old, value);
             self.b.store(cell, location, new);
             return old;
         }
@@ -77,25 +77,12 @@ impl Emitter<'_> {
         let (retry, done, initial) = (b.block(), b.block(), b.load(whole_cell(bits), location));
         let expected = b.follow(retry, &[initial])[0];
         let old = b.cast(Cast::Bits, ty, expected);
-        let new = b.binary(combiner(op), old, value);
+        let new = b.binary(op.combiner(), old, value);
         let new = b.cast(Cast::Bits, bits, new);
         let found = b.push(Op::CompareExchange { pointer, expected, new }, b.ty(new));
         let succeeded = b.compare(Direction::Eq, false, found, expected);
         b.branch(succeeded, done, Edge { to: retry, args: smallvec![found] });
         b.enter(done);
         old
-    }
-}
-
-fn combiner(op: Atomic) -> Binary {
-    match op {
-        Atomic::Add => Binary::Add,
-        Atomic::Min => Binary::Min,
-        Atomic::Max => Binary::Max,
-        Atomic::UMin => Binary::UMin,
-        Atomic::UMax => Binary::UMax,
-        Atomic::And => Binary::And,
-        Atomic::Or => Binary::Or,
-        Atomic::Xor => Binary::Xor,
     }
 }

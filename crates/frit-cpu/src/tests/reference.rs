@@ -1,7 +1,7 @@
 //! Runs a kernel one statement at a time, and each statement one lane at a time. A stray access panics.
 
 use cranelift_entity::SecondaryMap;
-use frit_kernel::{Address, Atomic, Binary, Exchange, Expr, Kernel, Mem, Reg, Space, Stmt, Var, eval};
+use frit_kernel::{Address, Exchange, Expr, Kernel, Mem, Reg, Space, Stmt, Var, eval};
 
 use crate::lanes::{LaneSet, MAX_LANES};
 
@@ -65,12 +65,12 @@ impl Warp<'_> {
             Stmt::Atomic(op, address, ref values) => {
                 let (ty, value) = (self.kernel.regs[values[0]], self.regs[values[0]][lane]);
                 let cell = self.cell(address, 0, lane);
-                *cell = eval::binary(combiner(op), ty, *cell, value);
+                *cell = eval::binary(op.combiner(), ty, *cell, value);
             }
             Stmt::Exchange { to, how, address, value } => {
                 let (old, value) = (*self.cell(address, 0, lane), self.regs[value][lane]);
                 *self.cell(address, 0, lane) = match how {
-                    Exchange::Combine(op) => eval::binary(combiner(op), self.kernel.regs[to], old, value),
+                    Exchange::Combine(op) => eval::binary(op.combiner(), self.kernel.regs[to], old, value),
                     Exchange::IfEqual(expected) if self.regs[expected][lane] == old => value,
                     Exchange::IfEqual(_) => old,
                 };
@@ -114,8 +114,4 @@ impl Warp<'_> {
         cells.resize(memory.cells, 0);
         &mut cells[index as usize]
     }
-}
-
-fn combiner(op: Atomic) -> Binary {
-    *Binary::ALL.iter().find(|binary| binary.name() == op.name()).unwrap()
 }
