@@ -6,6 +6,9 @@
 //!   ranges that decide those tests, and what is left are copies of runs.
 //! - Dimensions that every access goes through in one stride are coalesced into one loop.
 //! - The loops are [tiled](tile), and a block takes a tile. Tiles need not divide their loops.
+//!
+//! Unless one says otherwise, the tuning numbers of these modules are estimates that were not measured one by one. They
+//! were checked together by `bench/operations.py` and `bench/sweep.py`, on an H200 and on two Zen 5 cores.
 
 mod probe;
 mod scatter;
